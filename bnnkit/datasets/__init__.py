@@ -1,0 +1,8 @@
+"""Reference data sets. Each function returns `Split(train=(x, y), test=(x, y))`."""
+
+from bnnkit.datasets.cifar import cifar10
+from bnnkit.datasets.idx import fashion_mnist, mnist
+from bnnkit.datasets.split import Split
+from bnnkit.datasets.tables import digits, wine
+
+__all__ = ["Split", "cifar10", "digits", "fashion_mnist", "mnist", "wine"]

@@ -1,0 +1,108 @@
+"""Finding the files of a data set on disk, and downloading them on request."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import pooch
+
+from bnnkit.files import PathLike
+
+Content = TypeVar("Content")
+
+
+class WrongContentError(ValueError):
+    """A file is not what its name says. The message completes the sentence "PATH ..."."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a data set is published, and where under a root its users keep it."""
+
+    title: str
+    url: str  # of the folder that holds the files
+    folders: tuple[str, ...]  # downloads go to the first
+
+    def load(
+        self,
+        names: Sequence[str],
+        read: Callable[[Path], Content],
+        root: PathLike | None,
+        download: bool,
+    ) -> Content:
+        """What `read` makes of the first file that it accepts.
+
+        `names` are glob patterns, apart from the first, which is the file as it is published.
+        """
+        base = _resolve_root(root)
+        folders = [base / folder for folder in (*self.folders, ".")]
+        target = folders[0] / names[0]
+        refused: dict[Path, WrongContentError] = {}
+        # MNIST and Fashion-MNIST share their file names, so a refusal does not end the search.
+        for path in (p for folder in folders for name in names for p in sorted(folder.glob(name))):
+            try:
+                return read(path)
+            except WrongContentError as error:
+                refused[path] = error
+        if download and target not in refused:
+            return self._download(target, read)
+
+        places = ", ".join(str(folder) for folder in folders)
+        if refused:
+            causes = " ".join(f"{path} {error}." for path, error in refused.items())
+            # A download never overwrites: ours are atomic, so that file is the user's own.
+            first = f"move {target} away and " if target in refused else ""
+            raise ValueError(
+                f"Cannot read {self.title}: {causes} Looked in {places}. Give the folder of a "
+                f"good copy as root=, or {first}pass download=True."
+            )
+        raise FileNotFoundError(
+            f"Cannot find {self.title}: no {' or '.join(names)} in {places}. Give its folder as "
+            "root= or in BNNKIT_DATA, or pass download=True."
+        )
+
+    def _download(self, target: Path, read: Callable[[Path], Content]) -> Content:
+        url = f"{self.url}/{target.name}"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # pooch.retrieve would hash the archive, and mirrors re-compress. `read` checks the content.
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
+            partial = Path(scratch) / target.name
+            try:
+                pooch.HTTPDownloader(progressbar=True, chunk_size=2**16)(url, partial, None)
+            except OSError as error:
+                raise ConnectionError(
+                    f"Could not download {url} ({error}). Try again, or save it as {target}."
+                ) from error
+            try:
+                content = read(partial)
+            except WrongContentError as error:
+                raise ValueError(
+                    f"The download of {url} {error}, so it was discarded. Try again, or save a "
+                    f"good copy as {target}."
+                ) from None
+            partial.replace(target)
+        return content
+
+
+def check_md5(found: str, expected: str, what: str) -> None:
+    if found != expected:
+        raise WrongContentError(f"does not hold {what} (checksum {found}, expected {expected})")
+
+
+def md5(content: bytes = b"") -> "hashlib._Hash":
+    return hashlib.md5(content, usedforsecurity=False)
+
+
+def _resolve_root(root: PathLike | None) -> Path:
+    if root is None:
+        root = os.environ.get("BNNKIT_DATA") or pooch.os_cache("bnnkit")
+    if not isinstance(root, str | os.PathLike):
+        raise TypeError(f"root must be the path of a folder, got {root!r}.")
+    base = Path(root).expanduser()
+    if base.is_file():
+        raise ValueError(f"{base} is a file. Give the folder that holds it, {base.parent}.")
+    return base
