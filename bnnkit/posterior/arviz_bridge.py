@@ -1,0 +1,51 @@
+"""One way into ArviZ, for its 0.23 and 1.x lines alike."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+@functools.cache
+def import_arviz() -> Any:
+    """The `arviz` module, without the notices that 0.23 gives on import."""
+    preview_log = logging.getLogger("arviz.preview")
+    was_disabled, preview_log.disabled = preview_log.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            import arviz
+    finally:
+        preview_log.disabled = was_disabled
+    return arviz
+
+
+def to_arviz(posterior: Mapping[str, np.ndarray], sample_stats: Mapping[str, np.ndarray]) -> Any:
+    """Arrays [chains, draws, ...] as InferenceData (ArviZ 0.23) or a DataTree (1.x)."""
+    import xarray
+
+    arviz = import_arviz()
+    # Not `from_dict`: its signature differs between the lines, and it warns about
+    # more chains than draws and about a statistic named "log_likelihood".
+    groups = {"posterior": to_dataset(posterior)}
+    if sample_stats:
+        groups["sample_stats"] = to_dataset(sample_stats)
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return xarray.DataTree.from_dict(groups)
+
+
+def to_dataset(arrays: Mapping[str, np.ndarray]) -> Any:
+    """Arrays [chains, draws, ...] as an `xarray.Dataset` with ArviZ's names of dimensions."""
+    import xarray
+
+    dataset = xarray.Dataset(
+        {
+            name: (["chain", "draw", *(f"{name}_dim_{i}" for i in range(array.ndim - 2))], array)
+            for name, array in arrays.items()
+        }
+    )
+    return dataset.assign_coords({dim: np.arange(size) for dim, size in dataset.sizes.items()})
