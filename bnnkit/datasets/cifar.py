@@ -3,6 +3,7 @@
 import io
 import lzma
 import tarfile
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -34,8 +35,9 @@ NAMES = (
 BATCHES = {"train": [f"data_batch_{i}.bin" for i in range(1, 6)], "test": ["test_batch.bin"]}
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 ROWS_PER_CLASS = {"train": 5000, "test": 1000}
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
+JPEG_SUFFIXES = (".jpg", ".jpeg")
 RECORD_BYTES = 1 + 3 * 32 * 32
+READ_ERRORS = (EOFError, OSError, tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
 
 
 def cifar10(root: PathLike | None = None, *, download: bool = False) -> Split:
@@ -53,21 +55,23 @@ def _read(path: Path) -> Split:
     if path.name in ("cifar-10-python.tar.gz", "cifar-10-batches-py"):
         raise WrongContentError("is the pickled version, which can run code and is never read")
     if path.name == ARCHIVE:
-        found = md5(path.read_bytes()).hexdigest()
+        found = md5(path.read_bytes())
         check_md5(found, ARCHIVE_CHECKSUM, "the published archive: it is cut short or damaged")
     try:
         files = {PurePosixPath(name): content for name, content in _files(path)}
-    except (
-        EOFError,
-        OSError,
-        tarfile.TarError,
-        zipfile.BadZipFile,
-        lzma.LZMAError,
-        zlib.error,
-    ) as e:
-        raise WrongContentError(f"is cut short or cannot be read ({type(e).__name__})") from None
+    except READ_ERRORS as error:
+        raise WrongContentError(
+            f"is cut short or cannot be read ({type(error).__name__})"
+        ) from None
     decode = _decode_batches if any(name.suffix == ".bin" for name in files) else _decode_images
-    return Split(*(_checked_pair(*decode(files, part), part) for part in ("train", "test")))
+    split = Split(*(_checked_pair(*decode(files, part), part) for part in ("train", "test")))
+    if decode is _decode_images and any(name.suffix.lower() in JPEG_SUFFIXES for name in files):
+        warnings.warn(
+            f"{path} holds CIFAR-10 as JPEG, which alters the pixels, so results on it cannot be "
+            "compared with published ones. For the original, pass download=True and another root=.",
+            stacklevel=4,
+        )
+    return split
 
 
 def _files(path: Path) -> Iterator[tuple[str, bytes]]:
@@ -111,7 +115,7 @@ def _decode_images(
             for path in files
             if path.parts[-3:-2] == (part,)
             and path.parts[-2] in CLASSES
-            and path.suffix.lower() in IMAGE_SUFFIXES
+            and path.suffix.lower() in (".png", *JPEG_SUFFIXES)
             and not path.name.startswith(".")
         ),
         key=str,

@@ -84,7 +84,7 @@ def _read(path: Path, *, title: str, checksum: str) -> np.ndarray:
             content = gzip.decompress(content)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise WrongContentError(f"is cut short or damaged ({error})") from None
-    found = md5(content).hexdigest()
+    found = md5(content)
     for other, checksums in CHECKSUMS.items():
         if other != title and found in checksums:
             raise WrongContentError(f"belongs to {other}")

@@ -41,9 +41,10 @@ class Source:
         base = _resolve_root(root)
         folders = [base / folder for folder in (*self.folders, ".")]
         target = folders[0] / names[0]
+        found = [p for folder in folders for name in names for p in sorted(folder.glob(name))]
         refused: dict[Path, WrongContentError] = {}
         # MNIST and Fashion-MNIST share their file names, so a refusal does not end the search.
-        for path in (p for folder in folders for name in names for p in sorted(folder.glob(name))):
+        for path in dict.fromkeys(found):
             try:
                 return read(path)
             except WrongContentError as error:
@@ -93,8 +94,8 @@ def check_md5(found: str, expected: str, what: str) -> None:
         raise WrongContentError(f"does not hold {what} (checksum {found}, expected {expected})")
 
 
-def md5(content: bytes = b"") -> "hashlib._Hash":
-    return hashlib.md5(content, usedforsecurity=False)
+def md5(content: bytes) -> str:
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()
 
 
 def _resolve_root(root: PathLike | None) -> Path:

@@ -95,7 +95,7 @@ def _read_wine(path: Path, *, colour: str) -> np.ndarray:
         raise WrongContentError(f"has {len(values):,} rows, but there are {rows:,} {colour} wines")
     millionths = np.rint(values * 1e6) + 0.0  # Adding zero turns -0 into 0.
     check_md5(
-        md5(millionths.astype("<f8").tobytes()).hexdigest(),
+        md5(millionths.astype("<f8").tobytes()),
         checksum,
         "the published values: some were rounded, edited or sorted",
     )
