@@ -1,0 +1,88 @@
+"""Array-likes to tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnnkit.checks import listed
+
+
+def is_pandas(values: object) -> bool:
+    """Decided without importing pandas, which `import bnnkit` does not load."""
+    return hasattr(values, "iloc")
+
+
+def column_names(values: object) -> tuple[str, ...] | None:
+    """The columns of a DataFrame, as text so that they can be saved."""
+    columns = getattr(values, "columns", None)
+    return None if columns is None else tuple(str(column) for column in columns)
+
+
+def in_column_order(values: Any, columns: tuple[str, ...] | None, name: str) -> Any:
+    """A DataFrame with its columns as they were in training; anything else as it is."""
+    found = column_names(values)
+    if columns is None or found is None or found == columns:
+        return values
+    if len(set(found)) < len(found):
+        raise ValueError(f"{name} repeats a column name: {listed(found)}. Make the names unique.")
+    missing = [column for column in columns if column not in found]
+    if missing:
+        raise ValueError(
+            f"{name} lacks the columns {listed(missing)}, which the model was fitted on. "
+            f"It has {listed(found)}."
+        )
+    return values.iloc[:, [found.index(column) for column in columns]]
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    """A tensor of the same numbers. Missing values become NaN."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    if hasattr(values, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+        values = [row.numpy(force=True) for row in values]
+    try:
+        array = _from_pandas(values, name) if is_pandas(values) else np.asarray(values)
+        if array.dtype.kind == "O" and array.ndim:
+            array = array.astype(np.float64)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        found = f"values like {array.flat[0]!r}" if array.ndim and array.size else repr(values)
+        raise TypeError(f"{name} must be an array of numbers, got {found[:80]}.")
+    if np.ma.is_masked(values):
+        array = np.where(values.mask, np.nan, array)
+    dtype = np.int64 if array.dtype.kind == "u" and array.itemsize > 1 else array.dtype.type
+    # torch takes neither negative strides, nor read-only memory, nor a foreign byte order.
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+
+
+def check_finite(values: Tensor, name: str, first_row: int = 0) -> None:
+    if not values.is_floating_point() or bool(values.isfinite().all()):
+        return
+    places = torch.atleast_1d(~values.isfinite()).nonzero()
+    row, *rest = places[0].tolist()
+    value = torch.atleast_1d(values)[row, *rest].item()
+    column = f", column {rest[0]}" if len(rest) == 1 else ""
+    raise ValueError(
+        f"{name} has {'NaN' if value != value else value} in row {first_row + row}{column} "
+        f"(counting from 0), and {len(places)} non-finite values in all. "
+        "Drop those rows or fill the values in."
+    )
+
+
+def _from_pandas(values: Any, name: str) -> np.ndarray:
+    dtypes = list(values.dtypes.items()) if values.ndim == 2 else [(values.name, values.dtype)]
+    for place, (column, dtype) in enumerate(dtypes):
+        series = values.iloc[:, place] if values.ndim == 2 else values
+        if dtype.kind not in "biuf" and series.infer_objects().dtype.kind not in "biuf":
+            raise TypeError(
+                f"Column {column!r} of {name} has type {dtype}, not numbers. "
+                "Encode it, for instance with pandas.get_dummies, or drop it."
+            )
+    array = values.to_numpy()
+    # Mixed and nullable columns come out as objects.
+    return values.to_numpy(np.float64, na_value=np.nan) if array.dtype.kind == "O" else array

@@ -1,0 +1,111 @@
+"""Checked training rows, and their minibatches: one independent order for each chain."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from bnnkit.data.inputs import Inputs, map_inputs, named_inputs
+from bnnkit.data.sources import LazyRows
+
+Augment = Callable[[Any, torch.Generator], Any]
+
+
+class Batch(NamedTuple):
+    x: Inputs
+    y: Tensor
+
+
+class Rows(Protocol):
+    """Rows that are ready for the net: checked, converted and on its device."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, plan: Sequence[Tensor]) -> Iterator[Batch]:
+        """A fresh copy of the rows at each tensor of indices in `plan`."""
+
+
+@dataclass(frozen=True)
+class ArrayRows:
+    x: Inputs
+    y: Tensor
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def read(self, plan: Sequence[Tensor]) -> Iterator[Batch]:
+        return map(self._take, plan)
+
+    def _take(self, rows: Tensor) -> Batch:
+        x = map_inputs(lambda tensor: tensor.index_select(0, rows), self.x)
+        return Batch(x, self.y.index_select(0, rows))
+
+
+@dataclass(frozen=True)
+class DatasetRows:
+    source: LazyRows
+    encode: Callable[[Inputs, Any], Batch]
+
+    def __len__(self) -> int:
+        return len(self.source.rows)
+
+    def read(self, plan: Sequence[Tensor]) -> Iterator[Batch]:
+        return (self.encode(x, y) for x, y in self.source.read(rows.tolist() for rows in plan))
+
+
+@dataclass(frozen=True)
+class Minibatches:
+    """Splits each epoch into batches of nearly equal size, at most `batch_size`.
+
+    A short last batch would be scaled up by N / B like the rest, and its noisy gradient would
+    heat the chain.
+    """
+
+    rows: Rows
+    batch_size: int
+    generator: torch.Generator
+    augment: Augment | None = None
+
+    @property
+    def per_epoch(self) -> int:
+        return -(-len(self.rows) // self.batch_size)
+
+    def epoch(self, chains: int) -> Iterator[Batch]:
+        """Batches shaped [chains, rows, ...], which show each row to each chain once."""
+        order = torch.stack([self._order() for _ in range(chains)])
+        plan = [rows.flatten() for rows in order.tensor_split(self.per_epoch, dim=1)]
+
+        def by_chain(tensor: Tensor) -> Tensor:
+            return tensor.view(chains, -1, *tensor.shape[1:])
+
+        for x, y in self.rows.read(plan):
+            yield Batch(map_inputs(by_chain, self._augmented(x)), by_chain(y))
+
+    def endless(self, chains: int) -> Iterator[Batch]:
+        while True:
+            yield from self.epoch(chains)
+
+    def plain_epoch(self) -> Iterator[Batch]:
+        """One shuffled pass, with no chain dimension and no augmentation."""
+        return self.rows.read(self._order().tensor_split(self.per_epoch))
+
+    def _order(self) -> Tensor:
+        device = self.generator.device
+        if self.per_epoch == 1:
+            return torch.arange(len(self.rows), device=device)
+        return torch.randperm(len(self.rows), generator=self.generator, device=device)
+
+    def _augmented(self, x: Inputs) -> Inputs:
+        if self.augment is None:
+            return x
+        changed = self.augment(x, self.generator)
+        if not isinstance(changed, type(x)) or any(
+            len(new) != len(old)
+            for new, old in zip(
+                named_inputs(changed).values(), named_inputs(x).values(), strict=True
+            )
+        ):
+            raise ValueError("augment(x, generator) must return inputs with the same rows as x.")
+        return map_inputs(Tensor.contiguous, changed)

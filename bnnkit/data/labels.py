@@ -1,0 +1,129 @@
+"""Users' targets to tensors of the exact shape that a likelihood needs, never by broadcasting."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnnkit.checks import listed
+from bnnkit.data.arrays import as_tensor, check_finite, in_column_order
+
+Classes = tuple[Any, ...]
+
+
+def find_classes(y: Any, num_classes: int) -> Classes | None:
+    """The labels in the order of the net's outputs, or None where they are indices already."""
+    if isinstance(y, Tensor):
+        return None
+    if getattr(y, "ndim", 1) == 2 and hasattr(y, "iloc") and y.shape[1] == 1:
+        y = y.iloc[:, 0]
+    labels = np.asarray(y).ravel().tolist()
+    categories = getattr(getattr(y, "dtype", None), "categories", None)
+    if categories is not None:
+        classes = categories.tolist()
+        if len(classes) > num_classes:
+            used = set(labels)
+            classes = [label for label in classes if label in used]
+    else:
+        classes = sorted({str(label) for label in labels if isinstance(label, str)})
+        if not classes:
+            return None
+    if len(classes) != num_classes:
+        raise ValueError(
+            f"y has {len(classes)} classes ({listed(classes)}), but the net has outputs for "
+            f"{num_classes}. Change the net, or pass a pandas Categorical with one category "
+            "per output."
+        )
+    if not all(isinstance(label, str | int | float) for label in classes):
+        raise TypeError(
+            f"Class labels must be text or numbers, got {classes[0]!r}. "
+            "Convert the categories with y.cat.rename_categories(str)."
+        )
+    return tuple(classes)
+
+
+def class_indices(
+    y: Any, shape: Sequence[int], num_classes: int, classes: Classes | None = None
+) -> Tensor:
+    """Labels as int64 indices on the CPU. `classes` holds the labels that the indices stand for."""
+    labels = _look_up(y, len(shape), classes).cpu()
+    check_finite(labels, "y")
+    if num_classes > 1 and labels.shape == (*shape, num_classes):
+        labels = _from_one_hot(labels)
+    labels = _reshaped(labels, shape)
+    if labels.is_floating_point():
+        _refuse(labels, labels != labels.round(), "Class labels are whole numbers",
+                "For real-valued targets use likelihoods.Gaussian.")  # fmt: skip
+    labels = labels.long()
+    outside = (labels < 0) | (labels >= num_classes)
+    fix = "Recode the labels, or give the net one output per class."
+    if outside.any() and labels.min() >= 1 and labels.max() == num_classes:
+        fix = "If they start at 1, subtract 1."
+    rule = f"With {num_classes} classes, labels run from 0 to {num_classes - 1}"
+    _refuse(labels, outside, rule, fix)
+    return labels
+
+
+def real_targets(y: Any, shape: Sequence[int], columns: tuple[str, ...] | None = None) -> Tensor:
+    """Real-valued targets on the CPU. `columns` orders those of a DataFrame."""
+    targets = as_tensor(in_column_order(y, columns, "y"), "y").cpu()
+    check_finite(targets, "y")
+    return _reshaped(targets if targets.is_floating_point() else targets.double(), shape)
+
+
+def _look_up(y: Any, ndim: int, classes: Classes | None) -> Tensor:
+    if isinstance(y, Tensor) and classes is None:
+        return y.detach()
+    array = np.asarray(y.numpy(force=True) if isinstance(y, Tensor) else y)
+    labels = array.ravel().tolist()
+    is_text = any(isinstance(label, str) for label in labels)
+    if classes is None:
+        if is_text:
+            raise TypeError(
+                f"y has labels like {labels[0]!r}, but nothing says which output each stands "
+                "for. Pass class indices, or fit the model on these labels."
+            )
+        return as_tensor(y if array.dtype.kind == "O" else array, "y")
+    is_one_hot = array.ndim > ndim and array.shape[-1] == len(classes)
+    if not is_text and (is_one_hot or isinstance(classes[0], str)):
+        return as_tensor(array, "y")
+    index = {label: place for place, label in enumerate(classes)}
+    for place, label in enumerate(labels):
+        if label not in index:
+            raise ValueError(
+                f"Row {place * len(array) // array.size} of y has the label {label!r}, which is "
+                f"not among the classes {listed(classes)}. Correct it or drop the row."
+            )
+    return torch.tensor([index[label] for label in labels]).reshape(array.shape)
+
+
+def _from_one_hot(labels: Tensor) -> Tensor:
+    marks = (labels != 0).sum(-1)
+    wrong = (marks != 1) | (labels.sum(-1) != 1)
+    if wrong.any():
+        row = int(wrong.nonzero()[0, 0])
+        raise ValueError(
+            f"y has one column per class, but row {row} is not one-hot: "
+            f"{listed(labels[row].flatten().tolist())}. Pass one class per row."
+        )
+    return labels.long().argmax(-1)
+
+
+def _reshaped(y: Tensor, shape: Sequence[int]) -> Tensor:
+    y = torch.atleast_1d(y)
+    if len(y) != shape[0]:
+        raise ValueError(f"The lengths differ: y has {len(y)} rows, but x has {shape[0]}.")
+    if [size for size in y.shape[1:] if size != 1] != [size for size in shape[1:] if size != 1]:
+        raise ValueError(
+            f"y has shape {tuple(y.shape)}, but the net's outputs call for {tuple(shape)}. "
+            "Change the net's last layer, the likelihood or the shape of y."
+        )
+    return y.reshape(*shape)
+
+
+def _refuse(labels: Tensor, wrong: Tensor, rule: str, fix: str) -> None:
+    if wrong.any():
+        place = wrong.nonzero()[0].tolist()
+        raise ValueError(f"{rule}, but row {place[0]} has label {labels[*place].item()}. {fix}")

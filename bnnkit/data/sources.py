@@ -1,0 +1,125 @@
+"""The forms that `data` may take, reduced to two: a pair of arrays, or rows read on demand."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+
+from bnnkit.checks import listed
+from bnnkit.data.arrays import is_pandas
+from bnnkit.data.inputs import Inputs, as_inputs, join_rows
+
+_TARGET_KEYS = ("y", "label", "labels", "target", "targets")
+_SCAN_ROWS = 256
+
+
+@dataclass(frozen=True)
+class LazyRows:
+    """A map-style dataset, read anew each time so that its random transforms stay random."""
+
+    dataset: Any
+    rows: list[int]
+    collate: Any = None
+    workers: int = 0
+
+    def read(self, plan: Iterable[Sequence[int]]) -> Iterator[tuple[Inputs, Any]]:
+        """One (x, y) for each list of places in `plan`."""
+        loader = torch_data.DataLoader(
+            self.dataset,
+            batch_sampler=[[self.rows[place] for place in places] for places in plan],
+            collate_fn=self.collate,
+            num_workers=self.workers,
+        )
+        return (_split_batch(batch) for batch in loader)
+
+    def scan(self) -> Iterator[tuple[Inputs, Any]]:
+        """Every row once, in order."""
+        places = range(len(self.rows))
+        return self.read(places[start : start + _SCAN_ROWS] for start in places[::_SCAN_ROWS])
+
+
+def open_data(data: Any) -> tuple[Any, Any] | LazyRows:
+    if isinstance(data, torch_data.DataLoader | torch_data.Dataset):
+        source = _open_loader(data)
+        if not source.rows:
+            raise ValueError("The data has no rows. Pass at least one.")
+        is_plain = source.collate in (None, torch_data.default_collate)
+        if is_plain and type(source.dataset) is torch_data.TensorDataset:
+            return _split_batch([tensor[source.rows] for tensor in source.dataset.tensors])
+        return source
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        length = f" of length {len(data)}" if isinstance(data, tuple | list) else ""
+        raise TypeError(
+            "data must be a pair (x, y), a Dataset or a DataLoader, got "
+            f"{type(data).__name__}{length}."
+        )
+    x, y = data
+    if is_pandas(x) and is_pandas(y) and _is_reordered(x.index, y.index):
+        raise ValueError(
+            "x and y have the same index in different orders, so their rows may not belong "
+            "together. Pass y.loc[x.index], or y.to_numpy() to pair them by position."
+        )
+    return x, y
+
+
+def held_out(data: Any) -> tuple[Any, Any]:
+    """Any form of data as one x to predict on and one y to score against."""
+    source = open_data(data)
+    if not isinstance(source, LazyRows):
+        return source
+    inputs, targets = zip(*source.scan(), strict=True)
+    return join_rows(list(inputs)), join_targets(targets)
+
+
+def join_targets(pieces: Sequence[Any]) -> Any:
+    return torch.cat(list(pieces)) if isinstance(pieces[0], Tensor) else np.concatenate(pieces)
+
+
+def _is_reordered(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and not first.equals(second) and set(first) == set(second)
+
+
+def _open_loader(data: Any) -> LazyRows:
+    dataset = data.dataset if isinstance(data, torch_data.DataLoader) else data
+    if isinstance(dataset, torch_data.IterableDataset) or not hasattr(dataset, "__len__"):
+        raise TypeError(
+            f"{type(dataset).__name__} cannot be indexed or has no length, but each chain needs "
+            "its own order of a known number of rows. Pass arrays or a map-style Dataset."
+        )
+    if dataset is data:
+        return LazyRows(dataset, list(range(len(dataset))))
+    if data.batch_sampler is None:
+        raise ValueError("The DataLoader has batch_size=None. Give it a batch size.")
+    # The loader says which rows count. Their order, and drop_last, must not change the posterior.
+    sampler = getattr(data.batch_sampler, "sampler", None)
+    with torch.random.fork_rng(devices=[]):
+        drawn = sampler if sampler is not None else (i for b in data.batch_sampler for i in b)
+        rows = sorted(int(row) for row in drawn)
+    if len(set(rows)) < len(rows):
+        raise ValueError(
+            "The DataLoader's sampler repeats rows, which would count them twice in the "
+            "posterior. Use one that visits each row once, such as shuffle=True."
+        )
+    return LazyRows(dataset, rows, data.collate_fn, data.num_workers)
+
+
+def _split_batch(batch: Any) -> tuple[Inputs, Any]:
+    if isinstance(batch, Mapping):
+        keys = [key for key in _TARGET_KEYS if key in batch]
+        if len(keys) != 1:
+            raise ValueError(
+                f"The batches have the keys {listed(batch)}. Exactly one must be the target, "
+                f"named one of {listed(_TARGET_KEYS)}."
+            )
+        inputs = {key: value for key, value in batch.items() if key != keys[0]}
+        return as_inputs(inputs), batch[keys[0]]
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise TypeError(
+            "Each item of the data must be a pair (x, y) or a dict. "
+            "Give several inputs as ({argument name: tensor}, y)."
+        )
+    return as_inputs(batch[0]), batch[1]

@@ -1,0 +1,6 @@
+"""Likelihoods: how a net's outputs explain the targets."""
+
+from bnnkit.likelihoods.classification import Bernoulli, Categorical
+from bnnkit.likelihoods.regression import Gaussian, Heteroscedastic
+
+__all__ = ["Bernoulli", "Categorical", "Gaussian", "Heteroscedastic"]

@@ -1,0 +1,156 @@
+"""Likelihoods of real-valued targets."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyro.distributions as dist
+from torch import Tensor
+from torch.nn import functional
+
+from bnnkit.checks import check_positive
+from bnnkit.data.arrays import as_tensor, check_finite, column_names
+from bnnkit.data.labels import real_targets
+from bnnkit.likelihoods.base import Likelihood
+
+_SMALLEST_SCALE = 1e-6
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """y = mean + std * z, with one entry per target column or one for all."""
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    @classmethod
+    def of(cls, y: Any) -> "Scaling":
+        targets = as_tensor(y, "standardize").double()
+        check_finite(targets, "standardize")
+        if targets.ndim == 0 or len(targets) < 2:
+            raise ValueError(f"standardize takes the training targets, y_train, got {y!r}.")
+        columns = targets if targets.ndim == 2 else targets.reshape(-1, 1)
+        std = columns.std(0, correction=0)
+        if (std == 0).any():
+            raise ValueError(
+                f"Column {int(std.argmin())} of standardize is constant, so it has no scale. "
+                "Drop that target."
+            )
+        return cls(tuple(columns.mean(0).tolist()), tuple(std.tolist()))
+
+
+class Regression(Likelihood):
+    standardize: Any  # the training targets as given, replaced by their `Scaling`
+
+    def __post_init__(self) -> None:
+        if self.standardize is not None and not isinstance(self.standardize, Scaling):
+            object.__setattr__(self, "standardize", Scaling.of(self.standardize))
+
+    @property
+    def scaling(self) -> Scaling:
+        return self.standardize or Scaling()
+
+    @abstractmethod
+    def moments(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The mean and the noise sd, in the units of y. The noise broadcasts to the mean."""
+
+    def target_shape(self, output_shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(output_shape)
+
+    def check_outputs(self, outputs: Tensor) -> None:
+        self._check_columns("standardize", self.scaling.std, outputs)
+
+    def names(self, y: Any, output_shape: Sequence[int]) -> tuple[str, ...] | None:
+        names = column_names(y)
+        return names if names is not None and len(names) > 1 else None
+
+    def targets(self, y: Any, output_shape: Sequence[int], names: tuple[str, ...] | None) -> Tensor:
+        return real_targets(y, self.target_shape(output_shape), names)
+
+    def log_prob(self, outputs: Tensor, y: Tensor, log_noise: Tensor | None) -> Tensor:
+        mean, noise = self.moments(outputs, log_noise)
+        return -0.5 * ((y - mean) / noise).square() - (noise.log() + 0.5 * math.log(2 * math.pi))
+
+    def distribution(self, outputs: Tensor, log_noise: Tensor | None) -> dist.Normal:
+        return dist.Normal(*self.moments(outputs, log_noise))
+
+    def _in_units_of_y(self, z: Tensor) -> Tensor:
+        if self.scaling == Scaling():
+            return z
+        return z * z.new_tensor(self.scaling.std) + z.new_tensor(self.scaling.mean)
+
+    def _check_columns(self, name: str, values: Sequence[float], outputs: Tensor) -> None:
+        shape = self.target_shape(outputs.shape)
+        if len(values) > 1 and (len(shape) < 2 or shape[-1] != len(values)):
+            raise ValueError(
+                f"{name} has {len(values)} columns, but the net predicts targets of shape "
+                f"{shape}. Give one column per target."
+            )
+
+
+@dataclass(frozen=True)
+class Gaussian(Regression):
+    """Normal noise of the same size on every row.
+
+    Attributes:
+        std: The noise sd in the units of y: one number, or one per target column. None infers it
+            per column, as the site "log_noise".
+        standardize: The training targets. The net then works on their z-scores, while all that
+            you pass and get back stays in the units of y.
+
+    Example:
+        >>> bnn = bk.lift(net, likelihood=bk.likelihoods.Gaussian(standardize=y_train))
+    """
+
+    std: float | Sequence[float] | None = None
+    standardize: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.std is not None:
+            given = as_tensor(self.std, "std").flatten().tolist()
+            stds = tuple(check_positive("std", std) for std in given)
+            object.__setattr__(self, "std", stds[0] if len(stds) == 1 else stds)
+
+    def moments(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        noise = outputs.new_tensor(self.std) if log_noise is None else log_noise.exp()
+        return self._in_units_of_y(outputs), noise
+
+    def check_outputs(self, outputs: Tensor) -> None:
+        super().check_outputs(outputs)
+        if isinstance(self.std, tuple):
+            self._check_columns("std", self.std, outputs)
+
+
+@dataclass(frozen=True)
+class Heteroscedastic(Regression):
+    """Normal noise whose size the net predicts for each row.
+
+    For K targets the net returns K means, then K unconstrained values whose softplus is the sd.
+
+    Attributes:
+        standardize: As for `Gaussian`.
+
+    Example:
+        >>> bnn = bk.lift(nn.Linear(4, 2), likelihood=bk.likelihoods.Heteroscedastic())
+    """
+
+    standardize: Any = None
+
+    def target_shape(self, output_shape: Sequence[int]) -> tuple[int, ...]:
+        return (*output_shape[:-1], output_shape[-1] // 2)
+
+    def moments(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        mean, raw = outputs.chunk(2, dim=-1)
+        noise = (functional.softplus(raw) + _SMALLEST_SCALE) * raw.new_tensor(self.scaling.std)
+        return self._in_units_of_y(mean), noise
+
+    def check_outputs(self, outputs: Tensor) -> None:
+        if outputs.ndim < 2 or outputs.shape[-1] % 2:
+            raise ValueError(
+                "Heteroscedastic needs K means and then K scales, but the net returns shape "
+                f"{tuple(outputs.shape)}. Give it two outputs per target."
+            )
+        super().check_outputs(outputs)
