@@ -1,0 +1,88 @@
+"""All the scores of a prediction in one call."""
+
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from bnnkit import metrics
+from bnnkit.data.labels import real_targets
+from bnnkit.metrics.classification import auroc
+from bnnkit.metrics.mixture import GaussianMixture
+from bnnkit.posterior.prediction import ClassPrediction, Prediction
+
+__all__ = ["evaluate"]
+
+
+def evaluate(prediction: Prediction, y: object, ood: Prediction | None = None) -> dict[str, float]:
+    """Score a prediction against the true `y`, row by row in order.
+
+    Classes give "accuracy", "nll", "brier", "ece" and "classwise_ece". Real values give "rmse",
+    "nll", "coverage" (of the central 90% interval) and "crps". `ood`, the same posterior's
+    prediction for out-of-distribution rows, adds "ood_auroc".
+
+        bk.evaluate(samples.predict(x_test), y_test, ood=samples.predict(x_other))
+    """
+    _check_prediction(prediction, "prediction")
+    if ood is not None:
+        _check_prediction(ood, "ood")
+        if ood.task != prediction.task:
+            raise ValueError(
+                f"prediction is for {prediction.task} and ood is for {ood.task}. "
+                "Make both with the same posterior."
+            )
+    _warn_if_reordered(prediction.index, y)
+    if isinstance(prediction, ClassPrediction):
+        return _class_scores(prediction, y, ood)
+    return _regression_scores(prediction, y, ood)
+
+
+def _class_scores(
+    prediction: ClassPrediction, y: object, ood: Prediction | None
+) -> dict[str, float]:
+    scorers = (metrics.accuracy, metrics.nll, metrics.brier, metrics.ece, metrics.classwise_ece)
+    scores = {scorer.__name__: scorer(prediction, y) for scorer in scorers}
+    if ood is not None:
+        scores["ood_auroc"] = metrics.ood_auroc(prediction, ood)
+    return scores
+
+
+def _regression_scores(
+    prediction: Prediction, y: object, ood: Prediction | None
+) -> dict[str, float]:
+    mixture = GaussianMixture(prediction.draws, prediction.noise)
+    targets = real_targets(y, mixture.shape, prediction.columns)
+    scores = {
+        "rmse": metrics.rmse(mixture.mean(), targets),
+        "nll": float(-mixture.log_density(targets).mean()),
+        "coverage": float(mixture.covers(targets, 0.9).double().mean()),
+        "crps": float(mixture.crps(targets).mean()),
+    }
+    if ood is not None:
+        scores["ood_auroc"] = auroc(_log_spread(prediction), _log_spread(ood))
+    return scores
+
+
+def _log_spread(prediction: Prediction) -> Tensor:
+    """Ranks rows like the entropy of Gaussians with the predictive standard deviations."""
+    return prediction.std.double().log().reshape(len(prediction), -1).mean(1)
+
+
+def _check_prediction(value: object, name: str) -> None:
+    if not isinstance(value, Prediction):
+        raise TypeError(
+            f"{name} must be a Prediction, as from posterior.predict(x), got "
+            f"{type(value).__name__}. bk.metrics scores plain arrays."
+        )
+
+
+def _warn_if_reordered(index: Any, y: Any) -> None:
+    if index is None or not hasattr(y, "iloc") or len(index) != len(y) or index.equals(y.index):
+        return
+    if set(index) == set(y.index):
+        warnings.warn(
+            "y has the index labels of the predicted rows in another order, and rows are matched "
+            "by position. Pass y.loc[x.index] to match by label, or y.to_numpy() if the order is "
+            "right.",
+            stacklevel=3,
+        )

@@ -1,0 +1,245 @@
+"""What a posterior says about new rows: class probabilities, or a distribution of real values."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from bnnkit.metrics.mixture import PIECE, GaussianMixture, check_level
+from bnnkit.metrics.probabilities import ClassProbabilities, class_names, entropy_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ATTRIBUTES = {
+    "classification": (
+        "probs",
+        "log_probs",
+        "labels",
+        "confidence",
+        "entropy",
+        "aleatoric",
+        "epistemic",
+    ),
+    "regression": ("mean", "std", "interval", "noise"),
+}
+
+
+class Prediction(ABC):
+    """The result of `posterior.predict(x)`. Its tensors are on the CPU.
+
+    For classes it has `probs`, `log_probs`, `labels`, `confidence`, `entropy`, `aleatoric` and
+    `epistemic`. For real values it has `mean`, `std` and `interval`. Both have `draws`, the net's
+    outputs as [draws, rows, ...], and `to_frame`.
+
+        prediction = samples.predict(x_test)
+        prediction.to_frame().nlargest(5, "epistemic")
+    """
+
+    task: ClassVar[str]
+
+    def __init__(self, draws: Tensor, index: Any) -> None:
+        if draws.ndim < 2 or draws.numel() == 0:
+            raise ValueError(
+                "A prediction needs at least one draw and one row, as [draws, rows, ...], "
+                f"got shape {tuple(draws.shape)}."
+            )
+        if index is not None and len(index) != draws.shape[1]:
+            raise ValueError(f"The index has {len(index)} rows and the draws {draws.shape[1]}.")
+        self.draws = draws.detach()
+        self.index = index
+        self._dtype = torch.promote_types(draws.dtype, torch.float32)
+
+    @abstractmethod
+    def to_frame(self) -> "pd.DataFrame":
+        """A table with the index that x had."""
+
+    def __len__(self) -> int:
+        return self.draws.shape[1]
+
+    def __getattr__(self, name: str) -> Any:
+        for task, names in _ATTRIBUTES.items():
+            if task != self.task and name in names:
+                raise AttributeError(
+                    f"`{name}` belongs to {task}, and this is a {self.task} prediction, which has "
+                    f"{', '.join(_ATTRIBUTES[self.task])}. The likelihood given to `lift` decides."
+                )
+        raise AttributeError(f"A prediction has no attribute {name!r}.")
+
+    def _pieces(self) -> list[slice]:
+        """Runs of draws, each small enough for its temporaries not to matter."""
+        step = max(1, PIECE // self.draws[0].numel())
+        return [slice(start, start + step) for start in range(0, len(self.draws), step)]
+
+
+class ClassPrediction(Prediction, ClassProbabilities):
+    """Class probabilities averaged over the draws.
+
+    `to_log_probs` turns raw outputs [s, N, ...] into normalised log-probabilities [s, N, ..., C].
+    `split=False` marks draws that are an average already, whose entropy cannot be split.
+    """
+
+    task = "classification"
+
+    def __init__(
+        self,
+        draws: Tensor,
+        to_log_probs: Callable[[Tensor], Tensor],
+        *,
+        classes: Sequence[Any] | None = None,
+        index: Any = None,
+        split: bool = True,
+    ) -> None:
+        Prediction.__init__(self, draws, index)
+        log_total = torch.tensor(-math.inf, dtype=torch.float64)
+        total_entropy = torch.tensor(0.0, dtype=torch.float64)
+        for piece in self._pieces():
+            # -inf is a probability of zero. NaN and +inf both fail this comparison.
+            _require(self.draws[piece] < math.inf, piece, "The net's output is not finite")
+            log_probs = to_log_probs(self.draws[piece].to(self._dtype)).double()
+            _require(log_probs < math.inf, piece, "The net's output gives no probabilities")
+            log_total = torch.logaddexp(log_total, log_probs.logsumexp(0))
+            total_entropy = total_entropy + entropy_of(log_probs).sum(0)
+        log_mean = (log_total - math.log(len(draws))).clamp_(max=0)
+        if classes is not None and len(classes) != log_mean.shape[-1]:
+            raise ValueError(
+                f"There are {len(classes)} class labels for {log_mean.shape[-1]} probabilities."
+            )
+        ClassProbabilities.__init__(
+            self,
+            log_mean.exp().to(self._dtype),
+            log_mean.to(self._dtype),
+            None if classes is None else tuple(classes),
+            index,
+        )
+        self.split = split
+        self._aleatoric = (total_entropy / len(draws)).to(self._dtype)
+        self._epistemic = (entropy_of(log_mean) - total_entropy / len(draws)).to(self._dtype)
+
+    @property
+    def aleatoric(self) -> Tensor:
+        """Mean entropy of the single draws, [N, ...]: the uncertainty that more data would keep."""
+        self._require_split()
+        return self._aleatoric
+
+    @property
+    def epistemic(self) -> Tensor:
+        """`entropy - aleatoric`, [N, ...]: how much the draws disagree, at most log(draws)."""
+        self._require_split()
+        return self._epistemic.clamp(min=0)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The label, the confidence, the entropies and a column `p(class)` for each class.
+
+        With several labels per row, the index gains a level for their position.
+        """
+        import pandas as pd
+
+        columns = {"label": self.labels, "confidence": self.confidence, "entropy": self.entropy}
+        if self.split:
+            columns |= {"aleatoric": self.aleatoric, "epistemic": self.epistemic}
+        columns |= {f"p({name})": self.probs[..., c] for c, name in enumerate(class_names(self))}
+        index = _frame_index(self.index, self.probs.shape[:-1])
+        return pd.DataFrame({name: v.reshape(-1) for name, v in columns.items()}, index, copy=True)
+
+    def __repr__(self) -> str:
+        return (
+            f"Prediction(rows={len(self)}, classes={self.num_classes}, draws={len(self.draws)}, "
+            f"mean confidence={float(self.confidence.mean()):.3f})"
+        )
+
+    def _require_split(self) -> None:
+        if not self.split:
+            raise ValueError(
+                "Splitting the entropy needs separate draws, and this prediction holds only their "
+                "average, as after calibration or the probit link. Use `entropy`, the prediction "
+                'from before calibration, or link="mc".'
+            )
+
+
+class RegressionPrediction(Prediction):
+    """For each value, the equal mixture over the draws of N(draws, noise²), in the units of y."""
+
+    task = "regression"
+
+    def __init__(
+        self,
+        draws: Tensor,
+        noise: Tensor | float,
+        *,
+        columns: Sequence[Any] | None = None,
+        index: Any = None,
+    ) -> None:
+        super().__init__(draws, index)
+        self.noise = torch.as_tensor(noise, dtype=self._dtype).detach().expand_as(draws)
+        self.columns = None if columns is None else tuple(columns)
+        for piece in self._pieces():
+            _require(self.draws[piece].isfinite(), piece, "The net's output is not finite")
+            sd = self.noise[piece]
+            _require((sd > 0) & (sd < math.inf), piece, "The noise is not positive and finite")
+        self._mixture = GaussianMixture(self.draws, self.noise)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """The predictive mean, shaped like the net's output."""
+        return self._mixture.mean().to(self._dtype)
+
+    @cached_property
+    def std(self) -> Tensor:
+        """The predictive standard deviation: the spread of the draws and the noise together."""
+        return self._mixture.std().to(self._dtype)
+
+    def interval(self, level: float = 0.9, noise: bool = True) -> tuple[Tensor, Tensor]:
+        """The central interval (low, high) that holds a new y with probability `level`.
+
+        With `noise=False` it holds the underlying function, by the quantiles of the draws.
+
+            low, high = prediction.interval(0.95)
+        """
+        low, high = self._mixture.interval(check_level(level), noise=noise)
+        return low.to(self._dtype), high.to(self._dtype)
+
+    def to_frame(self, *, level: float = 0.9) -> "pd.DataFrame":
+        """Columns `mean`, `std`, `low` and `high`, the last two from `interval(level)`.
+
+        With several targets per row, the index gains a level for them.
+        """
+        import pandas as pd
+
+        low, high = self.interval(level)
+        columns = {"mean": self.mean, "std": self.std, "low": low, "high": high}
+        index = _frame_index(self.index, self.mean.shape, self.columns)
+        return pd.DataFrame({name: v.reshape(-1) for name, v in columns.items()}, index, copy=True)
+
+    def __repr__(self) -> str:
+        return (
+            f"Prediction(rows={len(self)}, targets={self.mean[0].numel()}, "
+            f"draws={len(self.draws)}, mean std={float(self.std.mean()):.3g})"
+        )
+
+
+def _require(valid: Tensor, piece: slice, problem: str) -> None:
+    if not valid.all():
+        draw, row = (~valid).nonzero()[0, :2].tolist()
+        raise ValueError(
+            f"{problem} for row {row} in draw {piece.start + draw}. Check that this row is "
+            "scaled like the training data, and that the fit did not diverge."
+        )
+
+
+def _frame_index(index: Any, shape: Sequence[int], names: Sequence[Any] | None = None) -> Any:
+    """The user's index, with one more level if a row has several values."""
+    import pandas as pd
+
+    rows = pd.RangeIndex(shape[0]) if index is None else index
+    width = math.prod(shape[1:])
+    if width == 1:
+        return rows
+    repeated = rows.repeat(width)
+    levels = [repeated.get_level_values(level) for level in range(rows.nlevels)]
+    outputs = list(names or range(width)) * len(rows)
+    return pd.MultiIndex.from_arrays([*levels, outputs], names=[*rows.names, "output"])
