@@ -11,15 +11,15 @@ import numpy as np
 
 @functools.cache
 def import_arviz() -> Any:
-    """The `arviz` module, without the notices that 0.23 gives on import."""
-    preview_log = logging.getLogger("arviz.preview")
-    was_disabled, preview_log.disabled = preview_log.disabled, True
+    """The `arviz` module, without the notices that it gives on import."""
+    silenced = logging.root.manager.disable
+    logging.disable(max(silenced, logging.INFO))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             import arviz
     finally:
-        preview_log.disabled = was_disabled
+        logging.disable(silenced)
     return arviz
 
 

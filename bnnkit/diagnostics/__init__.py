@@ -1,0 +1,1 @@
+"""The numbers and the rule behind `bnnkit.diagnose`. Nothing here is public."""
