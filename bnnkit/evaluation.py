@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from bnnkit import metrics
+from bnnkit.data.arrays import is_pandas
 from bnnkit.data.labels import real_targets
 from bnnkit.metrics.classification import auroc
 from bnnkit.metrics.mixture import GaussianMixture
@@ -77,7 +78,7 @@ def _check_prediction(value: object, name: str) -> None:
 
 
 def _warn_if_reordered(index: Any, y: Any) -> None:
-    if index is None or not hasattr(y, "iloc") or len(index) != len(y) or index.equals(y.index):
+    if index is None or not is_pandas(y) or len(index) != len(y) or index.equals(y.index):
         return
     if set(index) == set(y.index):
         warnings.warn(

@@ -1,7 +1,8 @@
 """Scores of class probabilities.
 
 `probs` is a `Prediction`, or any classifier's probabilities as (rows, ..., classes). One column is
-read as the probability of class 1 out of two. Logits are refused.
+read as the probability of class 1 out of two. A DataFrame's columns name the classes. Logits are
+refused.
 """
 
 from typing import NamedTuple

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bnnkit.data.arrays import as_tensor, check_finite
+from bnnkit.data.arrays import as_tensor, check_finite, is_pandas
 from bnnkit.data.labels import class_indices
 
 _SUM_TOLERANCE = 0.02  # admits half precision and rounded tables
@@ -48,7 +48,7 @@ class ClassProbabilities:
         return named(self.probs.argmax(-1), self.classes)
 
 
-def as_probabilities(values: object, name: str = "probs") -> ClassProbabilities:
+def as_probabilities(values: Any, name: str = "probs") -> ClassProbabilities:
     """Check a table of probabilities. One column is the probability of class 1 out of two."""
     if isinstance(values, ClassProbabilities):
         return values
@@ -57,7 +57,7 @@ def as_probabilities(values: object, name: str = "probs") -> ClassProbabilities:
             f"{name} must hold class probabilities, but this is a regression prediction. "
             "Score it with bk.evaluate."
         )
-    probs = as_tensor(values, name).detach().cpu()
+    probs = as_tensor(values, name).cpu()
     if probs.ndim == 0 or probs.numel() == 0:
         raise ValueError(f"{name} must have shape (rows, classes), got {tuple(probs.shape)}.")
     if probs.dtype not in (torch.float32, torch.float64):
@@ -73,13 +73,21 @@ def as_probabilities(values: object, name: str = "probs") -> ClassProbabilities:
     if probs.shape[1:] in ((), (1,)):
         probs = torch.stack([1 - probs.flatten(), probs.flatten()], -1)
     probs = _normalised(probs, name)
-    index = values.index if hasattr(values, "iloc") else None  # type: ignore[attr-defined]
-    return ClassProbabilities(probs, probs.log(), index=index)
+    if not is_pandas(values):
+        return ClassProbabilities(probs, probs.log())
+    columns = tuple(getattr(values, "columns", ()))
+    are_names = len(columns) > 1 and columns != tuple(range(len(columns)))
+    return ClassProbabilities(probs, probs.log(), columns if are_names else None, values.index)
 
 
 def true_classes(table: ClassProbabilities, y: object) -> Tensor:
     """The index of each true class, shaped like `table.probs` without its last dimension."""
-    return class_indices(y, tuple(table.probs.shape[:-1]), table.num_classes, table.classes)
+    try:
+        return class_indices(y, table.probs.shape[:-1], table.num_classes, table.classes)
+    except TypeError as error:
+        if table.classes is None:
+            error.add_note("To name the columns of probs: pandas.DataFrame(probs, columns=labels).")
+        raise
 
 
 def flat_rows(probs: object, y: object) -> tuple[Tensor, Tensor]:

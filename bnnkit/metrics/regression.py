@@ -77,7 +77,7 @@ def _mixture_and_targets(mean: object, std: object, y: object) -> tuple[Gaussian
 
 
 def _finite(values: object, name: str) -> Tensor:
-    tensor = torch.atleast_1d(as_tensor(values, name).detach().cpu())
+    tensor = torch.atleast_1d(as_tensor(values, name).cpu())
     if tensor.numel() == 0:
         raise ValueError(f"{name} is empty. Give at least one row.")
     check_finite(tensor, name)

@@ -1,5 +1,20 @@
 """Plots. Each function draws on `ax=`, or on a new figure, and returns the Axes."""
 
+from bnnkit.plots.classification import accuracy_coverage, reliability
 from bnnkit.plots.convergence import ess, ranks, rhat, temperatures, traces
+from bnnkit.plots.inspection import calibration_matrix, most_uncertain
+from bnnkit.plots.regression import bands, predicted_vs_observed
 
-__all__ = ["ess", "ranks", "rhat", "temperatures", "traces"]
+__all__ = [
+    "accuracy_coverage",
+    "bands",
+    "calibration_matrix",
+    "ess",
+    "most_uncertain",
+    "predicted_vs_observed",
+    "ranks",
+    "reliability",
+    "rhat",
+    "temperatures",
+    "traces",
+]
