@@ -12,6 +12,7 @@ from scipy import stats
 from bnnkit.posterior.arviz_bridge import import_arviz, to_dataset
 
 GLOBALS = ("log_likelihood", "log_prior", "potential")
+COLUMNS = ["mean", "sd", "r_hat", "ess_bulk", "ess_tail"]
 MIN_DRAWS = 20  # per chain, for a verdict
 MIN_DRAWS_FOR_ARVIZ = 4
 
@@ -36,7 +37,7 @@ class Limits(NamedTuple):
 class Mixing:
     """How well the chains agree. Quantities that never vary are left out of `summary`."""
 
-    summary: pd.DataFrame  # mean, sd, r_hat, ess_bulk and ess_tail per quantity
+    summary: pd.DataFrame  # a row of COLUMNS per quantity
     traces: dict[str, np.ndarray]  # [chains, draws] per quantity, constants included
     stuck_chains: list[int]
     chains: int
@@ -97,7 +98,7 @@ def measure_mixing(quantities: Quantities) -> Mixing:
     summary = pd.DataFrame(
         np.nan,
         index=pd.Index(quantities.names, name="quantity")[varies],
-        columns=["mean", "sd", "r_hat", "ess_bulk", "ess_tail"],
+        columns=COLUMNS,
     )
     summary["mean"], summary["sd"] = varying.mean((0, 1)), varying.std((0, 1))
     if draws >= MIN_DRAWS_FOR_ARVIZ and varies.any():

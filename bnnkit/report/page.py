@@ -1,0 +1,40 @@
+"""The report as one HTML page that needs no other file and runs no script."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+
+from bnnkit.diagnostics.mixing import GLOBALS
+from bnnkit.report.figures import Picture
+
+_SHOWN_PROBES = 5
+
+
+def render(contents: Mapping[str, Any], figures: Mapping[str, list[Picture]]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("bnnkit.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = _number
+    summary = contents["summary"]
+    probes = [name for name in summary if name not in GLOBALS]
+    probes.sort(key=lambda name: -summary[name]["r_hat"])
+    return environment.get_template("report.html").render(
+        **contents,
+        figures=figures,
+        shown_globals=[name for name in GLOBALS if name in summary],
+        shown_probes=probes[:_SHOWN_PROBES],
+    )
+
+
+def _number(value: float | None, spec: str | None = None) -> str:
+    """By default four significant digits, and whole numbers from a thousand on."""
+    if value is None or math.isnan(value):
+        return "–"
+    spec = spec or (",.0f" if 999.5 <= abs(value) < 1e9 else "#.4g")
+    return format(value, spec).replace("inf", "∞").replace("-", "−")
