@@ -50,6 +50,7 @@ class LinearMap(ABC):
     """
 
     penalties: ClassVar[tuple[str, ...]]
+    shared_features: ClassVar[bool]  # whether all classes read the same numbers
 
     def __init__(self, z: Tensor, truth: Tensor) -> None:
         self.z, self.truth = z.T.contiguous(), truth
@@ -75,9 +76,13 @@ class LinearMap(ABC):
             stiffness[mask] = 2 * strengths[name] / int(mask.sum())
         whitener = self._whitener(stiffness)
         origin = self.anchor if start is None else start
+        # Adding one vector to every class changes only the penalty. L-BFGS would crawl along that
+        # flat valley, so its lowest point, a weighted mean, is taken in closed form.
+        share = (stiffness / stiffness.sum(0)).nan_to_num() * self.shared_features
 
         def coefficients(u: np.ndarray) -> Tensor:
-            return origin + (torch.from_numpy(u).view(len(z), 1, -1) @ whitener)[:, 0]
+            theta = origin + (torch.from_numpy(u).view(len(z), 1, -1) @ whitener)[:, 0]
+            return theta - (share * (theta - self.anchor)).sum(0)
 
         def loss_and_gradient(u: np.ndarray) -> tuple[float, np.ndarray]:
             theta = coefficients(u)
@@ -130,6 +135,7 @@ class FullMap(LinearMap):
     """W z + b"""
 
     penalties = ("off_diagonal", "diagonal", "bias")
+    shared_features = True
 
     def _masks(self, num_classes: int) -> dict[str, Tensor]:
         diagonal = torch.eye(num_classes, num_classes + 1, dtype=torch.bool)
@@ -151,6 +157,7 @@ class DiagonalMap(LinearMap):
     """v * z + b"""
 
     penalties = ("diagonal", "bias")
+    shared_features = False
 
     def _masks(self, num_classes: int) -> dict[str, Tensor]:
         diagonal = torch.tensor([True, False]).expand(num_classes, 2)

@@ -17,12 +17,12 @@ from bnnkit.metrics.probabilities import as_probabilities, flat_rows, true_class
 class Bins(NamedTuple):
     """Totals within equal bins (low, high] of a stated probability, each [bins]."""
 
-    count: Tensor
+    rows: Tensor
     stated: Tensor  # the sum of the probabilities
     happened: Tensor  # how many came true
 
     def calibration_error(self) -> float:
-        return float((self.happened - self.stated).abs().sum() / self.count.sum())
+        return float((self.happened - self.stated).abs().sum() / self.rows.sum())
 
 
 def accuracy(probs: object, y: object) -> float:

@@ -25,7 +25,7 @@ def reliability(prediction: object, y: object, *, bins: int = 15, ax: Axes | Non
     ax = axes(ax)
     ax.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=0.9)
     for position, (label, totals) in enumerate(models.items()):
-        count, stated, happened = (t[totals.count > 0].numpy() for t in totals)
+        count, stated, happened = (t[totals.rows > 0].numpy() for t in totals)
         if len(models) == 1:
             ax.vlines(stated / count, *_wilson(happened, count), color=colour(0), alpha=0.3)
         ax.plot(
@@ -97,17 +97,17 @@ def _wilson(hits: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 def _draw_counts(ax: Axes, models: list[Bins]) -> None:
     strip = axes(ax.inset_axes((0, 0, 1, 0.2), sharex=ax))
-    bins = len(models[0].count)
+    bins = len(models[0].rows)
     width = 0.86 / bins / len(models)
     for position, totals in enumerate(models):
-        count = totals.count.numpy()
+        count = totals.rows.numpy()
         left = (np.flatnonzero(count) + 0.07) / bins + position * width
         bars = strip.bar(
             left, count[count > 0], width, align="edge", color=colour(position), alpha=0.6, log=True
         )
         if len(models) == 1 and bins <= 20:
             strip.bar_label(bars, fmt="{:.0f}", fontsize="xx-small", padding=1)
-    most = max(int(totals.count.max()) for totals in models)
+    most = max(int(totals.rows.max()) for totals in models)
     strip.set_ylim(0.5, 0.5 * (2 * most + 3) ** 1.45)  # Leaves room for the numbers.
     strip.set_ylabel("Rows", fontsize="small")
     strip.yaxis.set_major_locator(LogLocator(base=10 if most < 50 else 100))
