@@ -61,7 +61,7 @@ def _class_probes(
             logits[0, ..., first:].shape, position, MOST_PROBES // len(rows)
         ):
             index = (*place, first + offset)
-            yield _Probe(_name("logit", row, index), logits[:, *index], magnitude)
+            yield _Probe(_name("logit", row, index), _series(logits, index), magnitude)
 
 
 def _regression_probes(prediction: Prediction, rows: np.ndarray) -> Iterator[_Probe]:
@@ -71,7 +71,8 @@ def _regression_probes(prediction: Prediction, rows: np.ndarray) -> Iterator[_Pr
     for position, row in enumerate(rows):
         for index in _share(means.shape[2:], position, per_row):
             label = index if means[0, 0].numel() > 1 else ()
-            mean, log_noise = means[:, position, *index], noise[:, position, *index].double().log()
+            mean = _series(means[:, position], index)
+            log_noise = _series(noise[:, position], index).double().log()
             yield _Probe(_name("mean", row, label), mean, mean.abs().max())
             if noise_per_row or (position == 0 and log_noise.min() < log_noise.max()):
                 name = _name("log_noise", row if noise_per_row else None, label)
@@ -84,6 +85,10 @@ def _share(shape: torch.Size, position: int, most: int) -> list[tuple[int, ...]]
     count = min(width, most)
     flat = sorted((np.arange(count) * width // count + position) % width)
     return [tuple(map(int, np.unravel_index(i, shape))) if shape else () for i in flat]
+
+
+def _series(draws: Tensor, index: tuple[int, ...]) -> Tensor:
+    return draws.movedim(0, -1)[index]
 
 
 def _name(kind: str, row: int | None, index: tuple[int, ...]) -> str:

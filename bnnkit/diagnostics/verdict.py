@@ -117,7 +117,7 @@ def _check_mixing(mixing: Mixing, advice: Advice) -> Iterator[Finding]:
 
 def _explain_obstacle(mixing: Mixing, advice: Advice) -> str:
     if mixing.obstacle == "chains":
-        return "R-hat compares chains, and there is only one. Run at least 2, better chains=4."
+        return "R-hat compares chains, and there is only one. Run several, such as chains=4."
     if mixing.obstacle == "draws":
         return (
             f"R-hat needs at least {MIN_DRAWS} {advice.draws} per chain, and this run has "
@@ -178,14 +178,16 @@ def _check_temperatures(
         readings = [f"{kind} {_reading(row)}" for kind, row in overall.iterrows()]
         yield Finding(
             Status.PASSED,
-            f"No temperature is far from T = {temperatures.target:g}, in any tensor or over all "
-            f"weights ({', '.join(readings)}).",
+            f"No temperature is measurably far from T = {temperatures.target:g}, in any tensor or "
+            f"over all weights ({', '.join(readings)}).",
         )
-    for kind, row in overall[overall["ok"] & (overall["error"] > _BLIND_MARGIN)].iterrows():
+    excused = (overall["ratio"] - 1).abs() > overall["tolerance"]
+    doubtful = overall["ok"] & (excused | (overall["error"] > _BLIND_MARGIN))
+    for kind, row in overall[doubtful].iterrows():
         yield Finding(
             Status.WARNING,
-            f"The {kind} temperature, {_reading(row)}, is too noisy to show whether the weights "
-            f"have their right spread. {advice.more_draws}",
+            f"The {kind} temperature, {_reading(row)}, is too noisy to show whether it lies "
+            f"within {row['tolerance']:.0%} of T. {advice.more_draws}",
         )
 
 

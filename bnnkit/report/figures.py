@@ -18,7 +18,7 @@ from bnnkit.posterior.prediction import Prediction
 
 _WIDTH = 4.6  # inches; two figures fill a line of the page
 # matplotlib's defaults, whatever style the user has set. The salt makes the files repeatable.
-_STYLE = [
+_STYLE: list[Any] = [
     "default",
     {"font.size": 9.5, "svg.hashsalt": "bnnkit", "axes.formatter.useoffset": False},
 ]

@@ -104,3 +104,13 @@ def test_a_reading_too_noisy_to_fail_says_so():
     readings = exact_readings()
     readings["configurational"] += 10 * np.random.default_rng(1).standard_normal((4, 25, 1))
     assert any("too noisy" in text for text in diagnose(readings).warnings)
+
+
+def test_a_reading_that_passes_only_by_its_error_says_so():
+    readings = exact_readings()
+    assert not any("too noisy" in text for text in diagnose(readings).warnings)
+    noise = 0.5 * np.random.default_rng(1).standard_normal((4, 25, 1))
+    readings["configurational"] += noise - noise.mean() - 0.3
+    result = diagnose(readings)
+    assert result.verdict == "converged"
+    assert any("too noisy" in text for text in result.warnings)
