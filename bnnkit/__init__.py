@@ -1,1 +1,57 @@
-"""Bayesian neural networks on Pyro."""
+"""Bayesian neural networks on Pyro: lift any net, fit it, and learn whether to trust the result."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from bnnkit import augment, calibration, decisions, likelihoods, metrics, nets, priors, schedules
+from bnnkit.errors import DivergenceError
+from bnnkit.evaluation import evaluate
+from bnnkit.loading import load
+from bnnkit.mcmc import sgmcmc
+from bnnkit.model import BNN, lift
+from bnnkit.posterior.base import Posterior
+from bnnkit.posterior.prediction import Prediction
+from bnnkit.posterior.samples import Samples
+
+if TYPE_CHECKING:
+    from bnnkit import datasets, plots
+    from bnnkit.report import Report, diagnose
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BNN",
+    "DivergenceError",
+    "Posterior",
+    "Prediction",
+    "Report",
+    "Samples",
+    "augment",
+    "calibration",
+    "datasets",
+    "decisions",
+    "diagnose",
+    "evaluate",
+    "lift",
+    "likelihoods",
+    "load",
+    "metrics",
+    "nets",
+    "plots",
+    "priors",
+    "schedules",
+    "sgmcmc",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These bring in matplotlib, ArviZ or scikit-learn, so they load on first use.
+    if name in ("datasets", "plots"):
+        return importlib.import_module(f"bnnkit.{name}")
+    if name in ("Report", "diagnose"):
+        return getattr(importlib.import_module("bnnkit.report"), name)
+    raise AttributeError(f"module 'bnnkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

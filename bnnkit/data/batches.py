@@ -87,9 +87,15 @@ class Minibatches:
         while True:
             yield from self.epoch(chains)
 
-    def plain_epoch(self) -> Iterator[Batch]:
-        """One shuffled pass, with no chain dimension and no augmentation."""
-        return self.rows.read(self._order().tensor_split(self.per_epoch))
+    def inputs(self, most: int) -> Iterator[Inputs]:
+        """Up to `most` batches of one shuffled epoch, with no chain dimension or augmentation."""
+        plan = self._order().tensor_split(self.per_epoch)[:most]
+        return (batch.x for batch in self.rows.read(plan))
+
+    def in_order(self) -> Iterator[Batch]:
+        """Every row once, with no chain dimension or augmentation."""
+        rows = torch.arange(len(self.rows), device=self.generator.device)
+        return self.rows.read(rows.tensor_split(self.per_epoch))
 
     def _order(self) -> Tensor:
         device = self.generator.device

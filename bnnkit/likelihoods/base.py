@@ -31,5 +31,9 @@ class Likelihood(ABC):
         """Log density of each entry of `y`."""
 
     @abstractmethod
-    def distribution(self, outputs: Tensor, log_noise: Tensor | None) -> TorchDistribution:
+    def parameters(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, ...]:
+        """The parameters of the law of each entry of `y`, from the outputs of one draw."""
+
+    @abstractmethod
+    def distribution(self, *parameters: Tensor) -> TorchDistribution:
         """The same law for Pyro, with one batch entry per entry of `y`."""

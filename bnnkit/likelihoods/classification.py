@@ -35,6 +35,12 @@ class Classification(Likelihood):
     def log_prob(self, outputs: Tensor, y: Tensor, log_noise: Tensor | None) -> Tensor:
         return self.log_probs(outputs).gather(-1, y.unsqueeze(-1)).squeeze(-1)
 
+    def parameters(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, ...]:
+        return (self.log_probs(outputs),)
+
+    def distribution(self, *parameters: Tensor) -> dist.Categorical:
+        return dist.Categorical(logits=parameters[0])
+
 
 @dataclass(frozen=True)
 class Categorical(Classification):
@@ -57,9 +63,6 @@ class Categorical(Classification):
 
     def log_probs(self, outputs: Tensor) -> Tensor:
         return _safe_log(outputs) if self.outputs == "probs" else outputs.log_softmax(-1)
-
-    def distribution(self, outputs: Tensor, log_noise: Tensor | None) -> dist.Categorical:
-        return dist.Categorical(logits=self.log_probs(outputs))
 
     def check_outputs(self, outputs: Tensor) -> None:
         if outputs.ndim < 2 or outputs.shape[-1] < 2:
@@ -106,10 +109,6 @@ class Bernoulli(Classification):
         if self.outputs == "probs":
             return _safe_log(torch.stack([1 - outputs, outputs], dim=-1))
         return -functional.softplus(torch.stack([outputs, -outputs], dim=-1))
-
-    def distribution(self, outputs: Tensor, log_noise: Tensor | None) -> dist.Bernoulli:
-        no, yes = self.log_probs(outputs).unbind(-1)
-        return dist.Bernoulli(logits=yes - no)
 
     def check_outputs(self, outputs: Tensor) -> None:
         if self.outputs == "logits" and _last_operation(outputs).startswith(("Sigmoid", "Softmax")):

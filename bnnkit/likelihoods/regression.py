@@ -73,8 +73,12 @@ class Regression(Likelihood):
         mean, noise = self.moments(outputs, log_noise)
         return -0.5 * ((y - mean) / noise).square() - (noise.log() + 0.5 * math.log(2 * math.pi))
 
-    def distribution(self, outputs: Tensor, log_noise: Tensor | None) -> dist.Normal:
-        return dist.Normal(*self.moments(outputs, log_noise))
+    def parameters(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, ...]:
+        mean, noise = self.moments(outputs, log_noise)
+        return mean, noise.expand_as(mean)
+
+    def distribution(self, *parameters: Tensor) -> dist.Normal:
+        return dist.Normal(*parameters)
 
     def _in_units_of_y(self, z: Tensor) -> Tensor:
         if self.scaling == Scaling():
@@ -83,7 +87,7 @@ class Regression(Likelihood):
 
     def _check_columns(self, name: str, values: Sequence[float], outputs: Tensor) -> None:
         shape = self.target_shape(outputs.shape)
-        if len(values) > 1 and (len(shape) < 2 or shape[-1] != len(values)):
+        if len(values) > 1 and shape[1:] != (len(values),):
             raise ValueError(
                 f"{name} has {len(values)} columns, but the net predicts targets of shape "
                 f"{shape}. Give one column per target."

@@ -1,0 +1,81 @@
+"""Gradient ascent for all chains at once: the loop behind SVI and plain training."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from bnnkit.engine.gradient import AddGradient
+from bnnkit.engine.run import Run
+from bnnkit.engine.watch import Watch
+from bnnkit.schedules import Step
+
+
+class Optimiser(Protocol):
+    """Works entry by entry on a [chains, size] buffer, so the chains stay independent.
+
+    `torch.optim` spends more on bookkeeping than a small net does on its whole step.
+    """
+
+    position: Tensor
+
+    def step(self, gradient: Tensor, lr: float) -> None: ...
+
+
+class Adam:
+    def __init__(self, position: Tensor, betas: tuple[float, float] = (0.9, 0.999)) -> None:
+        self.position = position
+        self._betas = betas
+        self._moments = [torch.zeros_like(position)], [torch.zeros_like(position)]
+        self._count = torch.zeros((), dtype=torch.float32, device=position.device)
+
+    def step(self, gradient: Tensor, lr: float) -> None:
+        self._count += 1
+        torch._fused_adam_(
+            [self.position],
+            [gradient],
+            *self._moments,
+            [],
+            [self._count],
+            lr=lr,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
+            weight_decay=0.0,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=True,
+        )
+
+
+class SGD:
+    def __init__(self, position: Tensor, momentum: float) -> None:
+        self.position = position
+        self._momentum = momentum
+        self._velocity = torch.zeros_like(position)
+
+    def step(self, gradient: Tensor, lr: float) -> None:
+        torch.add(gradient, self._velocity, alpha=self._momentum, out=self._velocity)
+        self.position.add_(self._velocity, alpha=lr)
+
+
+def ascend(
+    run: Run,
+    add_gradient: AddGradient,
+    optimiser: Optimiser,
+    steps: Iterable[Step],
+    *,
+    lr: float,
+    watch: Watch,
+    bar: Any,
+) -> Iterator[tuple[Step, Tensor]]:
+    """Climb an objective of the whole data, divided by its rows. Yields each step and value."""
+    position = optimiser.position
+    gradient = torch.empty_like(position)
+    for step, batch in zip(steps, run.batches.endless(len(position)), strict=False):
+        value = add_gradient(gradient.zero_(), batch, 1 / run.num_rows)
+        optimiser.step(gradient, lr * step.lr_factor)
+        if watch.add(value) or step.keep or step.ends_cycle:
+            watch.look(position)
+        bar.update()
+        yield step, value

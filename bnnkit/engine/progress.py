@@ -1,0 +1,24 @@
+"""A progress bar for terminals and notebooks."""
+
+import sys
+import warnings
+from typing import Any
+
+
+def progress_bar(total: int, description: str, enabled: bool, unit: str = "step") -> Any:
+    """A tqdm bar. Runs that end within a second show none, and logs get a line now and then."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A notebook without widgets gets the text bar.
+        from tqdm.auto import tqdm
+
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        total=total,
+        desc=description,
+        unit=unit,
+        disable=not enabled,
+        delay=1.0,
+        mininterval=0.2 if is_watched else 30.0,
+        maxinterval=60.0,
+        smoothing=0.0,
+    )

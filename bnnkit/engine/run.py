@@ -1,0 +1,103 @@
+"""The options that all methods share, checked and turned into the setting of one run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from bnnkit.checks import check_choice, check_count
+from bnnkit.data.batches import Augment, Minibatches
+from bnnkit.engine.layout import Layout
+from bnnkit.engine.runtime import Device, choose_device, choose_seed, seeded, threads
+from bnnkit.model.binding import bind
+from bnnkit.model.bnn import BNN, check_bnn
+from bnnkit.model.layers import CONVOLUTIONS
+from bnnkit.model.network import Weights
+
+BatchSize = int | Literal["auto"] | None
+Compile = bool | Literal["auto"]
+
+_BATCH_SIZE = 128
+_STATISTICS_BATCHES = 50
+# Below this many multiplications a batch, waking threads costs more than they save.
+_WORK_FOR_THREADS = 5e6
+
+
+@dataclass(frozen=True)
+class Run:
+    bnn: BNN  # adapted to the data, and on the run's device
+    layout: Layout  # of the model's sites
+    batches: Minibatches
+    generator: torch.Generator
+    vectorise: bool
+    settings: dict[str, Any]  # for the record: plain JSON values
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.batches.rows)
+
+    def randn(self, *shape: int) -> Tensor:
+        device, dtype = self.bnn.device, self.bnn.dtype
+        return torch.randn(shape, generator=self.generator, device=device, dtype=dtype)
+
+    def fresh_weights(self, count: int) -> Tensor:
+        """Independent starting points as [count, weights]."""
+        sites = self.bnn.sites.items()
+        return self.layout.flatten(
+            {name: s.loc + s.start_std * self.randn(count, *s.shape) for name, s in sites}
+        )
+
+    def statistics(self, weights: Weights) -> dict[str, Tensor]:
+        """The running statistics of the norm layers for one draw, from training batches."""
+        if not self.bnn.network.has_statistics:
+            return {}
+        return self.bnn.network.statistics(weights, self.batches.inputs(_STATISTICS_BATCHES))
+
+
+@contextmanager
+def start_run(
+    bnn: BNN,
+    data: Any,
+    *,
+    batch_size: BatchSize = "auto",
+    seed: int | None = None,
+    device: Device | None = None,
+    compile: Compile = "auto",
+    augment: Augment | None = None,
+) -> Iterator[Run]:
+    """Check the data against the model, and seed everything until the block ends."""
+    check_bnn(bnn)
+    check_choice("compile", compile, ("auto", True, False))
+    if augment is not None and not callable(augment):
+        raise TypeError(f"augment must be a function of (x, generator), got {augment!r}.")
+    if batch_size == "auto":
+        batch_size = (data.batch_size if isinstance(data, DataLoader) else None) or _BATCH_SIZE
+    if batch_size is not None:
+        batch_size = check_count("batch_size", batch_size)
+    seed, device = choose_seed(seed), choose_device(device, bnn.device)
+    with seeded(seed, device) as generator, torch.inference_mode(False), torch.no_grad():
+        bnn, rows = bind(bnn, data, device)
+        batch_size = min(batch_size or len(rows), len(rows))
+        has_convolutions = any(isinstance(layer, CONVOLUTIONS) for layer in bnn.net.modules())
+        work = batch_size * sum(tensor.numel() for tensor in bnn.net.parameters())
+        is_small = work < _WORK_FOR_THREADS and not has_convolutions
+        settings = {
+            "rows": len(rows),
+            "batch_size": batch_size,
+            "seed": seed,
+            "device": str(device),
+            "augment": augment and getattr(augment, "__name__", repr(augment)),
+        }
+        with threads(1 if is_small else torch.get_num_threads()):
+            yield Run(
+                bnn,
+                Layout({name: site.shape for name, site in bnn.sites.items()}),
+                Minibatches(rows, batch_size, generator, augment),
+                generator,
+                vectorise=compile is not False and not has_convolutions,
+                settings=settings,
+            )

@@ -1,0 +1,47 @@
+"""Notice a chain that blows up, without making every step wait for the device."""
+
+import torch
+from torch import Tensor
+
+from bnnkit.errors import DivergenceError
+
+_STEPS_PER_LOOK = 50
+
+
+class Watch:
+    """Collects each step's value per chain, and looks at them now and then.
+
+    Args:
+        what: The value, as a message names it.
+        fix: What the user should change.
+    """
+
+    def __init__(self, what: str, fix: str) -> None:
+        self.step = 0
+        self._what, self._fix = what, fix
+        self._values: list[Tensor] = []
+
+    def add(self, values: Tensor) -> bool:
+        """Count a step. True when it is time to `look`."""
+        self._values.append(values)
+        self.step += 1
+        return len(self._values) >= _STEPS_PER_LOOK
+
+    def look(self, position: Tensor) -> None:
+        """Raise `DivergenceError` if a value since the last look, or a weight, is not finite."""
+        values, self._values = self._values, []
+        if values:
+            failed = (~torch.stack(values).isfinite()).nonzero()
+            if len(failed):
+                offset, chain = failed[0].tolist()
+                step = self.step - len(values) + offset
+                raise self.error(chain, f"its {self._what} is not finite", step)
+        self.require(position.sum(-1).isfinite(), "its weights are not finite")
+
+    def require(self, healthy: Tensor, problem: str) -> None:
+        if not healthy.all():
+            raise self.error(int((~healthy).nonzero()[0]), problem, max(self.step - 1, 0))
+
+    def error(self, chain: int, problem: str, step: int) -> DivergenceError:
+        message = f"Chain {chain} diverged at step {step}: {problem}. {self._fix}"
+        return DivergenceError(message, chain, step)

@@ -1,0 +1,34 @@
+"""A file back to the type that wrote it."""
+
+from typing import Any
+
+from torch import nn
+
+from bnnkit.files import PathLike, read_stored, unnest
+from bnnkit.posterior.base import Posterior
+from bnnkit.posterior.model_record import restore_model
+from bnnkit.posterior.samples import Samples
+
+_POSTERIORS: list[type[Posterior]] = [Samples]
+
+
+def load(path: PathLike, net: nn.Module | None = None) -> Any:
+    """Read what `save` wrote. Nothing in the file is run as code.
+
+    Args:
+        net: Gives the architecture and the device, and is left untouched. The file holds all
+            else: fixed weights, priors, likelihood, scaling and labels. For a prior of your own,
+            pass the lifted model.
+
+    Example:
+        >>> samples = bk.load("posterior.safetensors", net)
+    """
+    kind, tensors, header = read_stored(path)
+    types = {posterior.kind: posterior for posterior in _POSTERIORS}
+    if kind not in types:
+        raise ValueError(f"{path} holds a {kind!r}, which this bnnkit cannot read. Upgrade bnnkit.")
+    if net is None:
+        raise TypeError(f"{path} holds weights but no code. Pass the net: bk.load(path, net).")
+    bnn = restore_model(net, tensors, header["model"])
+    own = {name: tensor.to(bnn.device) for name, tensor in unnest("state", tensors).items()}
+    return types[kind].restore(bnn, header["method"], header["settings"], own, header["state"])

@@ -1,0 +1,5 @@
+"""Stochastic-gradient MCMC."""
+
+from bnnkit.mcmc.sampler import sgmcmc
+
+__all__ = ["sgmcmc"]

@@ -1,0 +1,130 @@
+"""The public face of SG-MCMC."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from bnnkit.checks import check_count, check_fraction, check_positive, listed
+from bnnkit.data.batches import Augment
+from bnnkit.engine.progress import progress_bar
+from bnnkit.engine.run import BatchSize, Compile, Run, start_run
+from bnnkit.engine.runtime import Device
+from bnnkit.mcmc import defaults
+from bnnkit.mcmc.chains import Chains
+from bnnkit.model import BNN
+from bnnkit.posterior.samples import Samples
+from bnnkit.posterior.starts import Init, describe_init, starting_points
+from bnnkit.schedules import Schedule, check_schedule
+
+_OBSERVATIONS_PER_CYCLE = 30
+
+
+def sgmcmc(
+    bnn: BNN,
+    data: Any,
+    *,
+    chains: int = 4,
+    temperature: float = 1.0,
+    schedule: Schedule | None = None,
+    lr: float | None = None,
+    momentum: float | None = None,
+    mass: Mapping[str, float] | float | None = None,
+    refresh: int | None = None,
+    init: Init = "fresh",
+    batch_size: BatchSize = "auto",
+    augment: Augment | None = None,
+    seed: int | None = None,
+    device: Device | None = None,
+    compile: Compile = "auto",
+    progress: bool = True,
+) -> Samples:
+    """Draw from p(w | data)^(1 / temperature) by stochastic-gradient Langevin dynamics.
+
+    Options left at None are chosen for you, and `samples.settings` has what was chosen.
+
+    Args:
+        data: (x, y) as tensors, arrays or pandas objects; a Dataset; or a DataLoader.
+        chains: Independent chains, each with its own start and order of rows.
+        schedule: `bk.schedules.Cyclical` or `Constant`.
+        lr: The largest step, in the units of SGD on the mean loss per row.
+        momentum: The share of the momentum that survives a step. 0 is SGLD.
+        mass: The preconditioner, as {site name: mass} or one number. It divides lr.
+        refresh: Steps between two injections of noise, on average.
+        init: "fresh" for dispersed starts, "net" for the net's own weights, or a Posterior.
+        batch_size: The most rows in a batch. None: all. "auto": 128, or a DataLoader's own.
+        augment: A function of (x, generator) that runs on each batch.
+        device: None is a GPU if there is one.
+        compile: False runs the plain loop over chains.
+
+    Raises:
+        DivergenceError: A chain blew up.
+
+    Example:
+        >>> samples = bk.sgmcmc(bnn, (x, y), chains=4, seed=0)
+        >>> bk.diagnose(samples, (x_test, y_test)).verdict
+    """
+    chains = check_count("chains", chains)
+    temperature = check_positive("temperature", temperature)
+    check_schedule(schedule)
+    lr = None if lr is None else check_positive("lr", lr)
+    momentum = None if momentum is None else check_fraction("momentum", momentum)
+    refresh = None if refresh is None else check_count("refresh", refresh)
+    with start_run(
+        bnn, data, batch_size=batch_size, seed=seed, device=device, compile=compile, augment=augment
+    ) as run:
+        per_epoch = run.batches.per_epoch
+        schedule = schedule or defaults.default_schedule(per_epoch)
+        steps, total = schedule.steps(per_epoch), schedule.total_epochs * per_epoch
+        if momentum is None:
+            momentum = defaults.default_momentum(schedule, per_epoch)
+        refresh = refresh or defaults.default_refresh(chains * run.layout.size, momentum)
+        runner = Chains(
+            run,
+            starting_points(run, init, chains),
+            temperature=temperature,
+            momentum=momentum,
+            refresh=refresh,
+            lr=lr,
+            mass=_masses(run, mass),
+            exposure=defaults.exposure(schedule, per_epoch, momentum),
+            draws=schedule.total_draws,
+        )
+        windows = defaults.warm_up_windows(total) if lr is None else []
+        with progress_bar(total + sum(windows), f"Sampling {chains} chains", progress) as bar:
+            runner.warm_up(windows, bar)
+            every = max(10, schedule.epochs * per_epoch // _OBSERVATIONS_PER_CYCLE)
+            runner.follow(steps, bar, observe_every=every)
+    settings = {
+        "chains": chains,
+        "temperature": temperature,
+        "schedule": repr(schedule),
+        "lr": lr or runner.lr,
+        "momentum": momentum,
+        "mass": dict(zip(run.bnn.sites, runner.mass.tolist(), strict=True)),
+        "refresh": refresh,
+        "init": describe_init(init),
+        "gradient": runner.gradient.likelihood.describe(),
+    }
+    return Samples.of_run(
+        run.bnn,
+        runner.store.weights(),
+        "SG-MCMC",
+        settings | run.settings,
+        stats=runner.recorder.stats(),
+        statistics=runner.store.statistics(),
+        draws_per_cycle=schedule.draws_per_cycle,
+    )
+
+
+def _masses(run: Run, mass: Mapping[str, float] | float | None) -> Tensor | None:
+    if mass is None:
+        return None
+    given = mass if isinstance(mass, Mapping) else dict.fromkeys(run.bnn.sites, mass)
+    if given.keys() != run.bnn.sites.keys():
+        raise ValueError(
+            f"mass has the names {listed(given)}, but needs those of the sites: "
+            f"{listed(run.bnn.sites)}."
+        )
+    masses = [check_positive("mass", given[name]) for name in run.bnn.sites]
+    return next(iter(run.bnn.sites.values())).loc.new_tensor(masses)

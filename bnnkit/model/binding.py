@@ -1,0 +1,101 @@
+"""Where a model meets data: everything is checked here, before any method takes a step."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bnnkit.data.arrays import check_finite, column_names
+from bnnkit.data.batches import ArrayRows, Batch, DatasetRows, Rows
+from bnnkit.data.inputs import (
+    Inputs,
+    as_inputs,
+    check_inputs_finite,
+    count_rows,
+    map_inputs,
+    slice_rows,
+)
+from bnnkit.data.sources import LazyRows, join_targets, open_data
+from bnnkit.model.bnn import BNN, Schema
+
+_TRIAL_ROWS = 8
+
+
+def bind(bnn: BNN, data: Any, device: torch.device | None = None) -> tuple[BNN, Rows]:
+    """The model as it suits this data, and the rows ready for it, both on `device`.
+
+    A model that has met data before keeps its columns and labels.
+    """
+    if device is not None and device != bnn.device:
+        bnn = bnn.adapted().to(device)
+    source = open_data(data)
+    if isinstance(source, LazyRows):
+        return _bind_lazy(bnn, source)
+    x, y = source
+    inputs = as_inputs(x, bnn.schema.columns)
+    inputs = bnn.conversion(inputs)(inputs)
+    check_inputs_finite(inputs)
+    bnn, row_shape = _adapt(bnn, inputs, y, column_names(x))
+    return bnn, ArrayRows(inputs, bnn.targets(y, (count_rows(inputs), *row_shape)))
+
+
+def _bind_lazy(bnn: BNN, source: LazyRows) -> tuple[BNN, Rows]:
+    first, _ = next(source.scan())
+    convert = bnn.conversion(first)
+    targets, seen = [], 0
+    for x, y in source.scan():
+        check_inputs_finite(x, first_row=seen)
+        targets.append(y)
+        seen += count_rows(x)
+    all_targets = join_targets(targets)
+    bound, row_shape = _adapt(bnn, convert(first), all_targets, None)
+    bound.targets(all_targets, (seen, *row_shape))
+
+    def encode(x: Inputs, y: Any) -> Batch:
+        inputs = map_inputs(Tensor.contiguous, convert(x))
+        return Batch(inputs, bound.targets(y, (count_rows(x), *row_shape)))
+
+    return bound, DatasetRows(source, encode)
+
+
+def _adapt(bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None) -> tuple[BNN, torch.Size]:
+    outputs = _checked_outputs(bnn, slice_rows(x, 0, _TRIAL_ROWS))
+    schema = Schema(
+        columns=bnn.schema.columns or columns,
+        names=bnn.schema.names or bnn.likelihood.names(y, outputs.shape),
+        example=map_inputs(_made_up_rows, x),
+    )
+    noise_columns = outputs.shape[1] if outputs.ndim == 2 else 1
+    return bnn.adapted(schema=schema, noise_columns=noise_columns), outputs.shape[1:]
+
+
+def _checked_outputs(bnn: BNN, x: Inputs) -> Tensor:
+    weights = {name: value.clone().requires_grad_() for name, value in bnn.net_weights().items()}
+    with torch.enable_grad():
+        outputs = bnn.network(weights, map_inputs(Tensor.clone, x))
+        check_finite(outputs.detach(), "The net's output")
+        bnn.likelihood.check_outputs(outputs)
+        if not outputs.requires_grad:
+            raise ValueError(
+                "The net's outputs have no gradient with respect to the random weights. Remove "
+                "any no_grad, detach or argmax between them, or give other weights a prior."
+            )
+        if len(outputs) > 2:
+            fewer = bnn.network(weights, map_inputs(Tensor.clone, slice_rows(x, 1, len(outputs))))
+            if (fewer - outputs[1:]).abs().max() > 0.01 * outputs.abs().max():
+                warnings.warn(
+                    "In eval mode, the net's output for a row is random or depends on the other "
+                    "rows, so the result will depend on the batches. Recurrent and attention "
+                    "layers need batch_first=True.",
+                    stacklevel=2,
+                )
+    return outputs.detach()
+
+
+def _made_up_rows(like: Tensor) -> Tensor:
+    """Two rows that hold nothing of the user's data, so that they may go into a file."""
+    shape = (2, *like.shape[1:])
+    if not like.is_floating_point():
+        return torch.ones(shape, dtype=like.dtype)
+    return torch.arange(2 * like[0].numel(), dtype=like.dtype).view(shape).mul(2.4).sin()

@@ -1,0 +1,207 @@
+"""The Bayesian network: one table of sites, read by Pyro and by our own engines."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import pyro
+import torch
+from pyro.nn import PyroModule
+from torch import Tensor, nn
+
+from bnnkit.checks import check_count, listed
+from bnnkit.data.inputs import Inputs, as_inputs, count_rows, map_inputs
+from bnnkit.likelihoods.base import Likelihood
+from bnnkit.likelihoods.regression import Gaussian
+from bnnkit.model.conversion import Conversion, find_conversion
+from bnnkit.model.network import Mode, Network, Weights
+from bnnkit.model.site import Site
+from bnnkit.priors import Gaussian as GaussianPrior
+
+NOISE = "log_noise"
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the training data taught the model about its own form."""
+
+    columns: tuple[str, ...] | None = None  # of x
+    names: tuple[Any, ...] | None = None  # of the classes, or of the columns of y
+    example: Inputs | None = None  # made-up rows in the form of x, which tell nets apart
+
+
+class BNN(PyroModule):
+    """A net with a prior on its weights and a likelihood on its outputs. `lift` builds one.
+
+    Calling it runs the Pyro model. `log_joint` is the same density as a plain tensor function.
+
+    Attributes:
+        sites: The random tensors, under their names in `net.named_parameters()`. Inferred noise
+            is one more, "log_noise".
+    """
+
+    def __init__(
+        self, network: Network, sites: dict[str, Site], likelihood: Likelihood, schema: Schema
+    ) -> None:
+        super().__init__()
+        self.network = network  # not a submodule, so that nothing reaches Pyro's parameter store
+        self.sites = sites
+        self.likelihood = likelihood
+        self.schema = schema
+
+    @property
+    def net(self) -> nn.Module:
+        """The private copy of the net, with the weights that it had when it was lifted."""
+        return self.network.module
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.sites.values())).loc.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self.sites.values())).loc.dtype
+
+    @property
+    def fixed(self) -> list[str]:
+        """The names of the parameters that are not random."""
+        return [name for name, _ in self.net.named_parameters() if name not in self.sites]
+
+    def forward(self, x: Any, y: Any = None, *, num_data: int | None = None) -> Tensor:
+        """Sample each site, then "obs", and return the net's outputs.
+
+        For a minibatch, `num_data` is the number of rows in the whole training set.
+        """
+        weights = {name: pyro.sample(name, s.distribution()) for name, s in self.sites.items()}
+        return self.observe(weights, x, y, num_data=num_data)
+
+    def observe(self, weights: Weights, x: Any, y: Any, *, num_data: int | None) -> Tensor:
+        """The "obs" half of the Pyro model. Weights may have the leading dimensions of plates."""
+        inputs = self._inputs(x)
+        particles, draws = self._particles(weights)
+        each = [self.network(draw, map_inputs(Tensor.clone, inputs), "sample") for draw in draws]
+
+        def stacked(tensors: Sequence[Tensor]) -> Tensor:
+            return torch.stack(list(tensors)).reshape(*particles, *tensors[0].shape)
+
+        laws = [
+            self.likelihood.parameters(f, w.get(NOISE)) for f, w in zip(each, draws, strict=True)
+        ]
+        law = self.likelihood.distribution(*map(stacked, zip(*laws, strict=True)))
+        law = law.to_event(len(law.batch_shape) - len(particles) - 1)
+        targets = None if y is None else self.targets(y, each[0].shape)
+        rows = count_rows(inputs)
+        with pyro.plate("rows", rows, dim=-1), pyro.poutine.scale(scale=_scale(num_data, rows)):
+            pyro.sample("obs", law, obs=targets)
+        return stacked(each)
+
+    def log_prior(self, weights: Weights) -> Tensor:
+        """log p(w). Leading dimensions, such as [chains, draws], are kept."""
+        self.check_names(weights)
+        return torch.stack([s.log_prob(weights[name]) for name, s in self.sites.items()]).sum(0)
+
+    def log_joint(self, weights: Weights, x: Any, y: Any, *, num_data: int | None = None) -> Tensor:
+        """log p(w) + (num_data / rows) Σ log p(y | x, w), for one draw of the weights."""
+        log_prior = self.log_prior(weights)
+        outputs = self.network(weights, map_inputs(Tensor.clone, self._inputs(x)), "sample")
+        terms = self.likelihood.log_prob(
+            outputs, self.targets(y, outputs.shape), weights.get(NOISE)
+        )
+        return log_prior + _scale(num_data, len(outputs)) * terms.sum()
+
+    def log_likelihood(
+        self, weights: Weights, x: Inputs, y: Tensor, mode: Mode = "sample"
+    ) -> Tensor:
+        """Σ log p(y | x, w) over a batch that is checked and converted already."""
+        outputs = self.network(weights, x, mode)
+        return self.likelihood.log_prob(outputs, y, weights.get(NOISE)).sum()
+
+    def targets(self, y: Any, output_shape: tuple[int, ...]) -> Tensor:
+        """The user's `y`, checked and ready for the likelihood."""
+        targets = self.likelihood.targets(y, output_shape, self.schema.names)
+        return targets.to(self.device, self.dtype if targets.is_floating_point() else torch.int64)
+
+    def conversion(self, x: Inputs) -> Conversion:
+        """How inputs like `x` reach the net. Refuses those that it cannot run on."""
+        weights = self.net_weights()
+        return find_conversion(lambda x: self.network(weights, x), x, self.device, self.dtype)
+
+    def net_weights(self) -> dict[str, Tensor]:
+        """The lifted net's own values at the sites. Inferred noise is at its prior's centre."""
+        own = dict(self.net.named_parameters())
+        return {
+            name: own.get(name, site.loc).detach().expand(site.shape)
+            for name, site in self.sites.items()
+        }
+
+    def check_names(self, weights: Weights) -> None:
+        if weights.keys() != self.sites.keys():
+            missing = [name for name in self.sites if name not in weights]
+            extra = [name for name in weights if name not in self.sites]
+            raise ValueError(
+                f"The weights do not match the sites. Missing: {listed(missing) or 'none'}. "
+                f"Unknown: {listed(extra) or 'none'}. Give one tensor for each name in bnn.sites."
+            )
+
+    def adapted(self, *, schema: Schema | None = None, noise_columns: int | None = None) -> "BNN":
+        """A model that shares this one's net, with what data has shown. This one is unchanged."""
+        sites = dict(self.sites)
+        if noise_columns is not None and NOISE in sites:
+            sites[NOISE] = noise_site(self.likelihood, noise_columns, sites[NOISE].loc)
+        return BNN(self.network, sites, self.likelihood, schema or self.schema)
+
+    def __repr__(self) -> str:
+        rows = [("site", "shape", "std", "prior")]
+        rows += [
+            (name, str(tuple(site.shape)), f"{site.std:.3g}", repr(site.prior))
+            for name, site in self.sites.items()
+        ]
+        rows += [(n, str(tuple(self.net.get_parameter(n).shape)), "", "fixed") for n in self.fixed]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        size = sum(site.size for site in self.sites.values())
+        title = f"BNN of {type(self.net).__name__}: {size:,} random weights, {self.likelihood}"
+        return "\n  ".join([title, *lines])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Behind .to() and .double(). It copies, because earlier results share the old net.
+        self.network = self.network.converted(fn)
+        self.sites = {name: replace(site, loc=fn(site.loc)) for name, site in self.sites.items()}
+        return self
+
+    def _inputs(self, x: Any) -> Inputs:
+        if isinstance(x, Tensor) and x.is_floating_point():
+            return x.to(self.device, self.dtype)
+        inputs = as_inputs(x, self.schema.columns)
+        return self.conversion(inputs)(inputs)
+
+    def _particles(self, weights: Weights) -> tuple[tuple[int, ...], list[Weights]]:
+        """The shape of Pyro's particles, left of the plate of rows, and the draw of each."""
+        shapes = {name: site.shape for name, site in self.sites.items()}
+        leading = torch.broadcast_shapes(
+            *(w.shape[: w.ndim - len(shapes[name])] for name, w in weights.items())
+        )
+        flat = {
+            name: w.expand(leading + shapes[name]).reshape(-1, *shapes[name])
+            for name, w in weights.items()
+        }
+        draws: list[Weights] = [{n: w[i] for n, w in flat.items()} for i in range(leading.numel())]
+        return leading[:-1] if leading[-1:] == (1,) else leading, draws
+
+
+def noise_site(likelihood: Likelihood, columns: int, like: Tensor) -> Site:
+    """log sd ~ N(log(sd of y) - 1, 2²): vague, and in the units of y."""
+    assert isinstance(likelihood, Gaussian)
+    loc = like.new_tensor(likelihood.scaling.std).log() - 1
+    return Site(NOISE, torch.Size([columns]), GaussianPrior(2.0), loc, std=2.0, start_std=0.2)
+
+
+def check_bnn(bnn: object) -> None:
+    if not isinstance(bnn, BNN):
+        raise TypeError(
+            f"Expected a lifted model, got {type(bnn).__name__}. Pass bk.lift(net, ...)."
+        )
+
+
+def _scale(num_data: int | None, rows: int) -> float:
+    return 1.0 if num_data is None else check_count("num_data", num_data, minimum=rows) / rows

@@ -1,0 +1,165 @@
+"""From a plain net and the user's rules to the table of sites."""
+
+import warnings
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from bnnkit import likelihoods, priors
+from bnnkit.checks import listed
+from bnnkit.data.arrays import check_finite
+from bnnkit.likelihoods.base import Likelihood
+from bnnkit.model.bnn import BNN, NOISE, Schema, noise_site
+from bnnkit.model.layers import last_width, role_of
+from bnnkit.model.network import Network, copy_of
+from bnnkit.model.site import Site
+from bnnkit.priors import Prior
+
+Rules = Mapping[Any, Prior | None]
+
+_DEFAULT_PRIOR = priors.Gaussian()
+_DEFAULT_LIKELIHOOD = likelihoods.Categorical()
+
+
+def lift(
+    net: nn.Module,
+    prior: Prior | Rules = _DEFAULT_PRIOR,
+    likelihood: Likelihood = _DEFAULT_LIKELIHOOD,
+) -> BNN:
+    """Turn any net into a Bayesian one. The net itself is copied and left untouched.
+
+    Args:
+        prior: One prior for all trainable tensors, or {name glob or module type: prior or None}.
+            The first match wins. None, like `requires_grad=False`, keeps a tensor fixed.
+        likelihood: How the outputs explain the targets.
+
+    Example:
+        >>> bnn = bk.lift(net, bk.priors.StudentT(df=3), bk.likelihoods.Categorical())
+        >>> head_only = bk.lift(net, {"head.*": bk.priors.Gaussian(), "*": None})
+    """
+    check_net(net)
+    if not isinstance(likelihood, Likelihood):
+        raise TypeError(
+            f"likelihood must be one such as bk.likelihoods.Categorical(), got {likelihood!r}."
+        )
+    rules = prior if isinstance(prior, Mapping) else {"*": prior}
+    module = copy_of(net)
+    sites = {name: site_of(module, name, given) for name, given in _assign(module, rules).items()}
+    for given in rules.values():
+        if isinstance(given, priors.Matern) and not any(
+            site.prior == given.for_tensor(tuple(site.shape[2:])) for site in sites.values()
+        ):
+            raise ValueError(
+                f"{given} correlates the taps of convolution filters, but it meets no filter in "
+                "this net. Use priors.Gaussian, or assign it to a convolution."
+            )
+    return assemble(module, sites, likelihood)
+
+
+def assemble(module: nn.Module, sites: dict[str, Site], likelihood: Likelihood) -> BNN:
+    """The model around a net that nobody else holds."""
+    _check_sites(module, sites)
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.sparse = False  # the prior makes every gradient dense
+    padding = {name: s.padding_row for name, s in sites.items() if s.padding_row is not None}
+    network = Network(module, sites, padding)
+    if isinstance(likelihood, likelihoods.Gaussian) and likelihood.std is None:
+        # Without standardize the number of columns is a guess, which each method corrects by y.
+        known = likelihood.standardize is not None
+        columns = len(likelihood.scaling.std) if known else last_width(module)
+        sites = sites | {NOISE: noise_site(likelihood, columns, next(iter(sites.values())).loc)}
+    return BNN(network, sites, likelihood, Schema())
+
+
+def site_of(net: nn.Module, name: str, prior: Prior) -> Site:
+    path, _, attribute = name.rpartition(".")
+    tensor = net.get_parameter(name).detach()
+    role = role_of(net.get_submodule(path), attribute, tensor)
+    loc = tensor.clone() if prior.center == "net" else tensor.new_tensor(role.centre)
+    std = prior.spread(role.std)
+    # A wide prior would start a deep net with exploding activations, so He's scale is the cap.
+    start_std = min(std, role.std) * (1.0 if role.is_matrix and prior.center == "zero" else 0.1)
+    prior = prior.for_tensor(role.kernel)
+    return Site(name, tensor.shape, prior, loc, std, start_std, role.padding_row)
+
+
+def check_net(net: object) -> None:
+    if isinstance(net, BNN) or not isinstance(net, nn.Module):
+        raise TypeError(f"net must be a plain torch.nn.Module, got {type(net).__name__}.")
+    if isinstance(net, torch.jit.ScriptModule | nn.DataParallel):
+        raise TypeError(f"net is a {type(net).__name__}. Pass the plain module that it wraps.")
+    for name, tensor in net.named_parameters():
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no shape yet. Run the net once on a batch, then lift it.")
+
+
+def _assign(net: nn.Module, rules: Rules) -> dict[str, Prior]:
+    """The prior of each random tensor."""
+    for key, prior in rules.items():
+        if not (isinstance(key, str) or (isinstance(key, type) and issubclass(key, nn.Module))):
+            raise TypeError(f"A rule's key must be a name glob or a module type, got {key!r}.")
+        if not (prior is None or isinstance(prior, Prior)):
+            raise TypeError(f"prior must be one such as bk.priors.Gaussian(), got {prior!r}.")
+    parameters = dict(net.named_parameters())
+    matches = {key: _matching(net, key) for key in rules}
+    for key, matched in matches.items():
+        if not matched:
+            raise ValueError(
+                f"The rule {key!r} matches no parameter. The net has {listed(parameters, 12)}. "
+                'A layer\'s tensors are matched by "layer.*".'
+            )
+    winners = {
+        name: next((key for key in rules if id(tensor) in matches[key]), None)
+        for name, tensor in parameters.items()
+        if tensor.requires_grad and tensor.numel()
+    }
+    if uncovered := [name for name, key in winners.items() if key is None]:
+        raise ValueError(
+            f'No rule covers {listed(uncovered)}. End the rules with "*": a prior, or with '
+            '"*": None to keep the rest fixed.'
+        )
+    for key, prior in rules.items():
+        if prior is not None and key != "*" and key not in winners.values():
+            warnings.warn(
+                f"The rule {key!r} has no effect: all that it matches is frozen or taken by an "
+                "earlier rule. Put narrow rules first.",
+                stacklevel=3,
+            )
+    return {name: prior for name, key in winners.items() if (prior := rules[key]) is not None}
+
+
+def _matching(net: nn.Module, key: str | type) -> set[int]:
+    if isinstance(key, str):
+        named = net.named_parameters(remove_duplicate=False)
+        return {id(tensor) for name, tensor in named if name == key or fnmatchcase(name, key)}
+    layers = (layer for layer in net.modules() if isinstance(layer, key))
+    return {id(tensor) for layer in layers for tensor in layer.parameters()}
+
+
+def _check_sites(net: nn.Module, sites: dict[str, Site]) -> None:
+    if not sites:
+        raise ValueError(
+            "No weight is random: every parameter is frozen or assigned None. Give one a prior."
+        )
+    kinds = {(site.loc.dtype, site.loc.device) for site in sites.values()}
+    if len(kinds) > 1 or kinds.pop()[0] not in (torch.float32, torch.float64):
+        found = sorted({f"{site.loc.dtype} on {site.loc.device}" for site in sites.values()})
+        raise ValueError(
+            f"The weights must be all float32 or all float64, on one device, got {listed(found)}. "
+            "Call net.float() or net.to(device) first."
+        )
+    for name, tensor in net.named_parameters():
+        if name in (NOISE, "obs", "rows"):
+            raise ValueError(f"The model needs the name {name!r} for itself. Rename the parameter.")
+        if not tensor.is_meta:
+            check_finite(tensor.detach(), f"The net's {name}")
+    for name, layer in net.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            raise ValueError(
+                f"The embedding {name!r} has max_norm={layer.max_norm}, which rewrites its "
+                "weights as it runs. Set it to None: the prior bounds them."
+            )

@@ -1,0 +1,1 @@
+"""What every method returns, what that predicts, and how it is stored."""

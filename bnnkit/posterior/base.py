@@ -1,0 +1,177 @@
+"""The result of any method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from bnnkit.checks import check_count
+from bnnkit.data.arrays import is_pandas
+from bnnkit.data.inputs import (
+    Inputs,
+    as_inputs,
+    check_inputs_finite,
+    count_rows,
+    in_pieces,
+    map_inputs,
+)
+from bnnkit.engine.runtime import choose_seed, seeded
+from bnnkit.files import PathLike, Stored, nest, write_stored
+from bnnkit.likelihoods.classification import Classification
+from bnnkit.likelihoods.regression import Regression
+from bnnkit.model.bnn import BNN, NOISE
+from bnnkit.model.network import Weights
+from bnnkit.posterior.model_record import record_model
+from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction
+
+
+class Draw(NamedTuple):
+    weights: Weights
+    statistics: Weights | None = None  # of the norm layers; None keeps the net's own
+
+
+class Posterior(ABC):
+    """A distribution over a model's weights, however it was found.
+
+    Attributes:
+        bnn: The model.
+        method: The name of the method.
+        settings: The options that the method ran with, those that it chose included.
+    """
+
+    kind: ClassVar[str]  # names the type in a file
+    default_draws = 100
+    single_fit: str | None = None  # why R̂ cannot judge this posterior, if it cannot
+
+    def __init__(self, bnn: BNN, method: str, settings: Mapping[str, Any]) -> None:
+        self.bnn = bnn
+        self.method = method
+        self.settings = dict(settings)
+
+    def predict(self, x: Any, *, draws: int | None = None, seed: int | None = None) -> Prediction:
+        """Predictions with uncertainty for the rows of `x`.
+
+        Args:
+            draws: How many draws of the weights to average. None: all that are stored, or the
+                method's default.
+
+        Example:
+            >>> posterior.predict(x_test).probs
+        """
+        count = self.default_draws if draws is None else check_count("draws", draws)
+        inputs = as_inputs(x, self.bnn.schema.columns)
+        check_inputs_finite(inputs)
+        with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
+            return self._predict(inputs, count, generator, x.index if is_pandas(x) else None)
+
+    def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
+        """`n` draws of the weights, as {name: tensor [n, ...]}.
+
+        Example:
+            >>> posterior.sample(10, seed=0)["head.weight"].std(0)
+        """
+        count = check_count("n", n)
+        with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
+            draws = [draw.weights for draw in self._draws(count, generator)]
+            return {
+                name: self.bnn.network.pinned(name, torch.stack([draw[name] for draw in draws]))
+                for name in draws[0]
+            }
+
+    def to_module(self, *, seed: int | None = None) -> torch.nn.Module:
+        """One random draw as a plain copy of the net, in eval mode.
+
+        With `standardize=`, its outputs are z-scores.
+
+        Example:
+            >>> net = posterior.to_module(seed=0)
+        """
+        with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
+            return self.bnn.network.plain(*next(self._draws(1, generator)))
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file, which `bk.load(path, net)` reads back.
+
+        Example:
+            >>> posterior.save("posterior.safetensors")
+        """
+        tensors, model = record_model(self.bnn)
+        own_tensors, own = self._state()
+        header = {"model": model, "method": self.method, "settings": self.settings, "state": own}
+        write_stored(path, Stored(self.kind, tensors | nest("state", own_tensors), header))
+
+    def starts(self, count: int) -> dict[str, Tensor]:
+        """Where `count` chains begin when this posterior is their `init`."""
+        return self.sample(count)
+
+    def describe(self) -> list[str]:
+        """Facts about the fit that its settings do not show, for `print` and the report."""
+        return []
+
+    def __repr__(self) -> str:
+        size = sum(site.size for site in self.bnn.sites.values())
+        title = f"{type(self).__name__} by {self.method}, over {size:,} weights"
+        return "\n  ".join([title, *self.describe()])
+
+    @abstractmethod
+    def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
+        """One draw at a time, so that only the predictions need memory."""
+
+    @abstractmethod
+    def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """All that `restore` needs beside the model: tensors, and plain JSON values."""
+
+    @classmethod
+    @abstractmethod
+    def restore(
+        cls,
+        bnn: BNN,
+        method: str,
+        settings: dict[str, Any],
+        tensors: dict[str, Tensor],
+        state: dict[str, Any],
+    ) -> Self:
+        """The inverse of `_state`, for `bk.load`. The tensors are on the model's device."""
+
+    def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
+        outputs, log_noise = self._outputs(x, self._draws(count, generator), count)
+        return make_prediction(self.bnn, outputs, log_noise, index)
+
+    def _outputs(
+        self, x: Inputs, draws: Iterable[Draw], count: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """The net's outputs as [draws, rows, ...] and any inferred log noise, on the CPU."""
+        convert = self.bnn.conversion(x)
+        outputs = torch.empty(0)
+        log_noise = []
+        for place, draw in enumerate(draws):
+            for rows, piece in in_pieces(x):
+                result = self._run(draw, map_inputs(Tensor.clone, convert(piece)))
+                if not len(outputs):
+                    shape = (count, count_rows(x), *result.shape[1:])
+                    outputs = result.new_empty(shape, device="cpu")
+                outputs[place, rows] = result
+            if NOISE in draw.weights:
+                log_noise.append(draw.weights[NOISE].to("cpu", copy=True))
+        return outputs, torch.stack(log_noise) if log_noise else None
+
+    def _run(self, draw: Draw, x: Inputs) -> Tensor:
+        return self.bnn.network(draw.weights, x, "eval", draw.statistics)
+
+
+def make_prediction(bnn: BNN, outputs: Tensor, log_noise: Tensor | None, index: Any) -> Prediction:
+    """From the net's outputs as [draws, rows, ...] and the log noise as [draws, columns]."""
+    likelihood, names = bnn.likelihood, bnn.schema.names
+    if isinstance(likelihood, Classification):
+
+        def to_log_probs(draws: Tensor) -> Tensor:
+            return likelihood.log_probs(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
+
+        return ClassPrediction(outputs, to_log_probs, classes=names, index=index)
+    assert isinstance(likelihood, Regression)
+    if log_noise is not None:
+        log_noise = log_noise.view(len(outputs), *[1] * (outputs.ndim - 2), -1)
+    mean, noise = likelihood.moments(outputs, log_noise)
+    return RegressionPrediction(mean, noise, columns=names, index=index)

@@ -1,0 +1,166 @@
+"""A model as it is stored: everything but the code of its net."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bnnkit import likelihoods, priors
+from bnnkit.checks import listed
+from bnnkit.data.inputs import Inputs, map_inputs
+from bnnkit.files import nest, unnest
+from bnnkit.likelihoods.regression import Scaling
+from bnnkit.model.bnn import BNN, NOISE, Schema
+from bnnkit.model.lifting import assemble, check_net, site_of
+from bnnkit.model.network import copy_of
+
+_FAMILIES = {"prior": priors, "likelihood": likelihoods}
+
+
+def record_model(bnn: BNN) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors = nest("net", _tensors_of(bnn.net))
+    example = bnn.schema.example
+    if example is not None and (outputs := _outputs_for(bnn, example)) is not None:
+        tensors["example_outputs"] = outputs
+        tensors |= nest("example", example) if isinstance(example, dict) else {"example": example}
+    sites = {name: site for name, site in bnn.sites.items() if name != NOISE}
+    return tensors, {
+        "layers": _layers_of(bnn.net),
+        "sites": {
+            name: {"prior": record_value("prior", site.prior), "std": site.std}
+            for name, site in sites.items()
+        },
+        "likelihood": record_value("likelihood", bnn.likelihood),
+        "noise_columns": bnn.sites[NOISE].size if NOISE in bnn.sites else None,
+        "columns": bnn.schema.columns,
+        "names": bnn.schema.names,
+    }
+
+
+def restore_model(net: nn.Module, tensors: dict[str, Tensor], record: dict[str, Any]) -> BNN:
+    """The stored model around a copy of `net`. A lifted `net` must also agree in its priors."""
+    given = net if isinstance(net, BNN) else None
+    plain = net if given is None else given.net
+    check_net(plain)
+    module = _holding(plain, unnest("net", tensors), record["layers"])
+    if given is not None:
+        _check_same_model(given, record)
+    sites = {}
+    for name, stored in record["sites"].items():
+        prior = given.sites[name].prior if given else restore_value("prior", stored["prior"])
+        sites[name] = dataclasses.replace(site_of(module, name, prior), std=stored["std"])
+    likelihood = given.likelihood if given else restore_value("likelihood", record["likelihood"])
+    columns, names = (record[key] and tuple(record[key]) for key in ("columns", "names"))
+    example = tensors.get("example", unnest("example", tensors) or None)
+    bnn = assemble(module, sites, likelihood).adapted(
+        schema=Schema(columns, names, example), noise_columns=record["noise_columns"]
+    )
+    if example is not None:
+        _check_same_function(_outputs_for(bnn, example), tensors["example_outputs"])
+    return bnn
+
+
+def record_value(family: str, value: Any) -> dict[str, Any]:
+    """A prior or a likelihood as JSON. Of a user's own class, only the name is kept."""
+    name = type(value).__name__
+    if getattr(_FAMILIES[family], name, None) is not type(value):
+        return {"custom": name}
+    return {"type": name, "options": dataclasses.asdict(value)}
+
+
+def restore_value(family: str, record: dict[str, Any]) -> Any:
+    if "custom" in record:
+        raise ValueError(
+            f"The file was made with your own {family}, {record['custom']}, and holds no code. "
+            "Lift the net with it, and pass that model in place of the net."
+        )
+    if record["type"] not in _FAMILIES[family].__all__:
+        raise ValueError(f"The file has the unknown {family} {record['type']!r}. Upgrade bnnkit.")
+    options = dict(record["options"])
+    if options.get("standardize"):
+        options["standardize"] = Scaling(**{k: tuple(v) for k, v in options["standardize"].items()})
+    return getattr(_FAMILIES[family], record["type"])(**options)
+
+
+def _tensors_of(net: nn.Module) -> dict[str, Tensor]:
+    persistent = net.state_dict().keys()
+    buffers = {name: buffer for name, buffer in net.named_buffers() if name in persistent}
+    return dict(net.named_parameters()) | buffers
+
+
+def _layers_of(net: nn.Module) -> dict[str, str]:
+    """torch's own leaf layers. A user's classes are free to change their names."""
+    return {
+        name: type(layer).__name__
+        for name, layer in net.named_modules()
+        if type(layer).__module__.startswith("torch.nn") and not any(layer.children())
+    }
+
+
+def _holding(net: nn.Module, stored: dict[str, Tensor], layers: dict[str, str]) -> nn.Module:
+    """A copy of `net` with the stored tensors, in their dtypes and on its own device."""
+    module = copy_of(net)
+    own = _tensors_of(module)
+    differences = [f"the net lacks {name}" for name in stored if name not in own]
+    differences += [f"the file lacks {name}" for name in own if name not in stored]
+    differences += [
+        f"{name} is {tuple(stored[name].shape)} in the file and {tuple(tensor.shape)} in the net"
+        for name, tensor in own.items()
+        if name in stored and stored[name].shape != tensor.shape
+    ]
+    differences += [
+        f"layer {name} is {layers[name]} in the file and {kind} in the net"
+        for name, kind in _layers_of(module).items()
+        if layers.get(name, kind) != kind
+    ]
+    _refuse(differences, "Pass a net with the architecture that was fitted.")
+    for name, tensor in own.items():
+        tensor.data = stored[name].to(tensor.device)
+    return module
+
+
+def _check_same_model(bnn: BNN, record: dict[str, Any]) -> None:
+    stored = {name: ("prior", site["prior"]) for name, site in record["sites"].items()}
+    stored["the likelihood"] = ("likelihood", record["likelihood"])
+    own: dict[str, Any] = {name: site.prior for name, site in bnn.sites.items() if name != NOISE}
+    own["the likelihood"] = bnn.likelihood
+    differences = []
+    for name in stored | own:
+        was, now = "fixed", own.get(name, "fixed")
+        if name in stored:
+            was = stored[name][1].get("custom") or restore_value(*stored[name])
+        if was not in (now, type(now).__name__):
+            differences.append(f"{name} is {was} in the file and {now} in the model")
+    _refuse(differences, "Pass the plain net, to take these from the file.")
+
+
+def _outputs_for(bnn: BNN, example: Inputs) -> Tensor | None:
+    """What the net computes on made-up rows, or None if it refuses them or is random."""
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            x = bnn.conversion(example)(example)
+            first, second = (
+                bnn.network(bnn.net_weights(), map_inputs(Tensor.clone, x)) for _ in range(2)
+            )
+    except (ValueError, TypeError):
+        return None
+    return first.cpu() if torch.equal(first, second) else None
+
+
+def _check_same_function(outputs: Tensor | None, stored: Tensor) -> None:
+    # 1% leaves room for another device's rounding.
+    if (
+        outputs is None
+        or outputs.shape != stored.shape
+        or (outputs - stored).norm() > 0.01 * stored.norm() + 1e-6
+    ):
+        _refuse(
+            ["with the same weights and inputs, the net computes other outputs"],
+            "Check its activations, its layers' options and its forward method.",
+        )
+
+
+def _refuse(differences: list[str], fix: str) -> None:
+    if differences:
+        raise ValueError(f"The file is of another model: {listed(differences)}. {fix}")

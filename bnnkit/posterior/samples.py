@@ -1,0 +1,198 @@
+"""A posterior that is a set of stored draws."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from bnnkit.data.arrays import as_tensor
+from bnnkit.engine.run import start_run
+from bnnkit.files import nest, unnest
+from bnnkit.model.bnn import BNN, NOISE, check_bnn
+from bnnkit.posterior.arviz_bridge import to_arviz
+from bnnkit.posterior.base import Draw, Posterior
+
+
+class Samples(Posterior):
+    """Chains of draws, from our samplers or from any other.
+
+    Args:
+        weights: {site name: tensor [chains, draws, ...]}.
+        data: The training data. It gives the labels and columns, and the statistics with which
+            each draw's BatchNorm layers predict.
+
+    Attributes:
+        stats: What the sampler recorded at each draw, as {name: tensor [chains, draws, ...]}.
+
+    Example:
+        >>> samples = bk.Samples(bnn, mcmc.get_samples(group_by_chain=True))
+    """
+
+    kind = "samples"
+
+    def __init__(self, bnn: BNN, weights: Mapping[str, Any], *, data: Any = None) -> None:
+        self._hold(*_checked(bnn, weights), "an outside sampler", {})
+        if data is not None:
+            with start_run(self.bnn, data, seed=0, device=bnn.device) as run:
+                self.bnn = run.bnn
+                each = [run.statistics(self._draw(i).weights) for i in range(self.default_draws)]
+            self.statistics = {
+                name: torch.stack([one[name] for one in each]).unflatten(0, (self.chains, -1))
+                for name in each[0]
+            }
+        elif bnn.network.has_statistics:
+            warnings.warn(
+                "These draws will predict with the lifted net's BatchNorm statistics, which do "
+                "not suit them. Pass data= to compute each draw's own.",
+                stacklevel=2,
+            )
+
+    @classmethod
+    def of_run(
+        cls,
+        bnn: BNN,
+        weights: Mapping[str, Tensor],
+        method: str,
+        settings: Mapping[str, Any],
+        *,
+        stats: Mapping[str, Tensor] | None = None,
+        statistics: Mapping[str, Tensor] | None = None,
+        draws_per_cycle: int = 1,
+    ) -> Self:
+        """For our own methods, whose draws need no checking."""
+        samples = cls.__new__(cls)
+        samples._hold(bnn, weights, method, settings)
+        samples.stats, samples.statistics = dict(stats or {}), dict(statistics or {})
+        samples.draws_per_cycle = draws_per_cycle
+        return samples
+
+    def to_pyro(self, *, group_by_chain: bool = False) -> dict[str, Tensor]:
+        """The draws as `pyro.infer.MCMC.get_samples` gives them.
+
+        Example:
+            >>> pyro.infer.Predictive(bnn, samples.to_pyro())(x_test)["obs"]
+        """
+        return {name: w if group_by_chain else w.flatten(0, 1) for name, w in self.weights.items()}
+
+    def to_arviz(self) -> Any:
+        """The weights and `stats` in ArviZ's container.
+
+        R̂ of single weights means little, as equivalent nets differ in all of them: use `diagnose`.
+
+        Example:
+            >>> arviz.plot_trace(samples.to_arviz().sample_stats)
+        """
+        groups = (self.weights, self.stats)
+        return to_arviz(*({name: t.numpy(force=True) for name, t in g.items()} for g in groups))
+
+    def net(self, chain: int = 0, draw: int = -1) -> nn.Module:
+        """One stored draw as a plain copy of the net, in eval mode.
+
+        With `standardize=`, its outputs are z-scores.
+
+        Example:
+            >>> net = samples.net(chain=1, draw=0)
+        """
+        if not (-self.chains <= chain < self.chains and -self.draws <= draw < self.draws):
+            raise ValueError(
+                f"There are {self.chains} chains of {self.draws} draws, counting from 0, "
+                f"so no chain={chain}, draw={draw}."
+            )
+        place = chain % self.chains * self.draws + draw % self.draws
+        return self.bnn.network.plain(*self._draw(place))
+
+    def log_prior(self) -> Tensor:
+        """log p(w) of each draw, as [chains, draws]."""
+        each = [self.bnn.log_prior(self._draw(i).weights) for i in range(self.default_draws)]
+        return torch.stack(each).view(self.chains, self.draws).cpu()
+
+    def log_likelihood(self, data: Any) -> Tensor:
+        """Σ log p(y | x, w) over `data` for each draw, as [chains, draws]."""
+        total = torch.zeros(self.default_draws, dtype=torch.float64)
+        with start_run(self.bnn, data, batch_size=512, seed=0, device=self.bnn.device) as run:
+            for x, y in run.batches.in_order():
+                for place in range(len(total)):
+                    draw = self._draw(place)
+                    outputs = self._run(draw, x)
+                    terms = self.bnn.likelihood.log_prob(outputs, y, draw.weights.get(NOISE))
+                    total[place] += terms.sum().cpu()
+        return total.view(self.chains, self.draws)
+
+    def starts(self, count: int) -> dict[str, Tensor]:
+        """Each chain goes on from its own last draw, so that they stay independent."""
+        if count > self.chains:
+            return super().starts(count)
+        return {name: w[:count, -1] for name, w in self.weights.items()}
+
+    def describe(self) -> list[str]:
+        return [f"{self.chains} chains of {self.draws} draws"]
+
+    @classmethod
+    def restore(
+        cls,
+        bnn: BNN,
+        method: str,
+        settings: dict[str, Any],
+        tensors: dict[str, Tensor],
+        state: dict[str, Any],
+    ) -> Self:
+        weights = unnest("weights", tensors)
+        return cls.of_run(
+            bnn,
+            {name: weights[name] for name in bnn.sites},
+            method,
+            settings,
+            stats={name: stat.cpu() for name, stat in unnest("stats", tensors).items()},
+            statistics=unnest("statistics", tensors),
+            draws_per_cycle=state["draws_per_cycle"],
+        )
+
+    def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors = nest("weights", self.weights) | nest("stats", self.stats)
+        tensors |= nest("statistics", self.statistics)
+        return tensors, {"draws_per_cycle": self.draws_per_cycle}
+
+    def _hold(
+        self, bnn: BNN, weights: Mapping[str, Tensor], method: str, settings: Mapping[str, Any]
+    ) -> None:
+        Posterior.__init__(self, bnn, method, settings)
+        self.weights = {name: bnn.network.pinned(name, w) for name, w in weights.items()}
+        self.chains, self.draws = next(iter(self.weights.values())).shape[:2]
+        self.default_draws = self.chains * self.draws
+        self.draws_per_cycle = 1
+        self.stats: dict[str, Tensor] = {}
+        self.statistics = {}
+
+    def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
+        """All draws in order, or else a random choice in which none repeats before it must."""
+        total = self.default_draws
+        if count == total:
+            return map(self._draw, range(total))
+        order = torch.randperm(total, generator=generator, device=generator.device).tolist()
+        return (self._draw(order[place % total]) for place in range(count))
+
+    def _draw(self, place: int) -> Draw:
+        at = divmod(place, self.draws)
+        weights = {name: w[at] for name, w in self.weights.items()}
+        return Draw(weights, {name: s[at] for name, s in self.statistics.items()})
+
+
+def _checked(bnn: BNN, given: Mapping[str, Any]) -> tuple[BNN, dict[str, Tensor]]:
+    check_bnn(bnn)
+    if not isinstance(given, Mapping):
+        raise TypeError(f"weights must be {{site name: tensor}}, got {type(given).__name__}.")
+    bnn.check_names(given)
+    weights = {name: as_tensor(given[name], name).to(bnn.device, bnn.dtype) for name in bnn.sites}
+    noise = weights.get(NOISE)
+    bnn = bnn.adapted(noise_columns=None if noise is None or noise.ndim != 3 else noise.shape[2])
+    leading = next(iter(weights.values())).shape[:2]
+    for name, site in bnn.sites.items():
+        if len(leading) < 2 or 0 in leading or weights[name].shape != leading + site.shape:
+            raise ValueError(
+                f"{name} has shape {tuple(weights[name].shape)}, but every site needs [chains, "
+                f"draws] in front of its own shape, here {tuple(site.shape)}. From Pyro, use "
+                "get_samples(group_by_chain=True)."
+            )
+    return bnn, weights
