@@ -56,8 +56,8 @@ def test_calibration_errors_match_their_definitions(seed, rows, classes, bins):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_bin_edge_belongs_to_the_bin_below(dtype):
     probs = np.array([[0.6, 0.4], [0.59, 0.41], [0.61, 0.39]], dtype)
-    expected = (abs(1 - 0.6 - 0.59) + 0.61) / 3
-    assert metrics.ece(probs, [0, 1, 1]) == pytest.approx(expected, abs=1e-6)
+    expected = (2 - 0.6 - 0.59 + 0.61) / 3
+    assert metrics.ece(probs, [0, 0, 1]) == pytest.approx(expected, abs=1e-6)
 
 
 def test_zeros_and_ones():
