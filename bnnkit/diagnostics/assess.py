@@ -15,14 +15,14 @@ from bnnkit.posterior.samples import Samples
 
 _CYCLICAL = Advice(
     more_draws="Run more cycles.",
-    drifting="Discard more cycles with burn_in, or run more epochs per cycle.",
+    drifting="Run more epochs per cycle, raise lr, or discard more cycles with burn_in.",
     disagreeing="Run more epochs per cycle or raise lr, to move further between draws.",
     too_cold="Raise lr, run more epochs per cycle, or lower explore.",
     draws="kept cycles",
 )
 _CONSTANT = Advice(
     more_draws="Run more epochs and keep more draws.",
-    drifting="Raise burn_in.",
+    drifting="Raise burn_in and epochs, or raise lr.",
     disagreeing="Run more epochs or raise lr, to move further between draws.",
 )
 

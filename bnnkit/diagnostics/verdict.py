@@ -132,30 +132,30 @@ def _explain_obstacle(mixing: Mixing, advice: Advice) -> str:
 def _check_rhat(mixing: Mixing, advice: Advice) -> Finding:
     rhat, limits, worst = mixing.summary["r_hat"], mixing.limits, mixing.worst
     high_globals = [name for name in GLOBALS if rhat.get(name, 1.0) > limits.typical]
-    excesses = []
-    if mixing.typical_rhat > limits.typical:
-        excesses.append(
-            f"above {limits.typical:.3f} for {(rhat > limits.typical).sum():,} of "
-            f"{len(rhat):,} quantities (5% may be)"
-        )
-    if high_globals:
-        values = ", ".join(f"{rhat[name]:.3f} for {name}" for name in high_globals)
-        excesses.append(f"{values} (limit {limits.typical:.3f})")
-    if not excesses and rhat[worst] <= limits.worst:
+    many_high, one_far = mixing.typical_rhat > limits.typical, rhat[worst] > limits.worst
+    if not (many_high or high_globals or one_far):
         return Finding(
             Status.PASSED,
             f"The {mixing.chains} chains agree on {len(rhat):,} quantities: the 95th percentile of "
             f"R-hat is {mixing.typical_rhat:.3f} (limit {limits.typical:.3f}) and the largest is "
             f"{rhat[worst]:.3f} (limit {limits.worst:.3f}).",
         )
-    if worst not in high_globals:
-        limit = f" (limit {limits.worst:.3f})" if rhat[worst] > limits.worst else ""
-        excesses.append(f"highest for {worst}, at {rhat[worst]:.3f}{limit}")
-    if any(mixing.drifts(name) for name in [*high_globals, worst]):
-        problem, fix = "The chains are still drifting", advice.drifting
-    else:
-        problem, fix = "The chains disagree", advice.disagreeing
-    return Finding(Status.FAILED, f"{problem}. R-hat is {'; '.join(excesses)}. {fix}")
+    drifting = any(mixing.drifts(name) for name in [*high_globals, worst])
+    sentences = ["The chains are still drifting." if drifting else "The chains disagree."]
+    if many_high:
+        among = f", among them {', '.join(high_globals)}" if high_globals else ""
+        sentences.append(
+            f"R-hat is above its limit of {limits.typical:.3f} for "
+            f"{(rhat > limits.typical).sum():,} of {len(rhat):,} quantities{among}."
+        )
+    elif high_globals:
+        sentences.append(
+            f"R-hat is above its limit of {limits.typical:.3f} for {' and '.join(high_globals)}."
+        )
+    ceiling = f", and none may exceed {limits.worst:.3f}" if one_far else ""
+    sentences.append(f"The largest R-hat is {rhat[worst]:.3f}, for {worst}{ceiling}.")
+    sentences.append(advice.drifting if drifting else advice.disagreeing)
+    return Finding(Status.FAILED, " ".join(sentences))
 
 
 def _check_temperatures(

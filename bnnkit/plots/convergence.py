@@ -147,7 +147,8 @@ def temperatures(
         )
     ax.set_yticks(rows, [literal(_shortened(name)) for name in shown.index])
     ax.get_yticklabels()[0].set_fontweight("bold")
-    left, right = ax.get_xlim()
+    # A small tensor's long bar may run off the edge, or it would squeeze all the others.
+    left, right = np.clip(ax.get_xlim(), shown["ratio"].min() - 1, shown["ratio"].max() + 1)
     ax.set(xlim=(min(left, 0.5), max(right, 1.5)), ylim=(len(shown) - 0.5, -0.5))
     part = f"\n({len(shown) - 1} of {len(excess)} tensors)" if len(shown) < len(table) else ""
     ax.set_xlabel(f"{kind} temperature / T{part}")

@@ -21,6 +21,7 @@ def render(contents: Mapping[str, Any], figures: Mapping[str, list[Picture]]) ->
         lstrip_blocks=True,
     )
     environment.filters["number"] = _number
+    environment.filters["setting"] = _setting
     summary = contents["summary"]
     probes = [name for name in summary if name not in GLOBALS]
     probes.sort(key=lambda name: -summary[name]["r_hat"])
@@ -30,6 +31,12 @@ def render(contents: Mapping[str, Any], figures: Mapping[str, list[Picture]]) ->
         shown_globals=[name for name in GLOBALS if name in summary],
         shown_probes=probes[:_SHOWN_PROBES],
     )
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}: {_setting(item)}" for key, item in value.items())
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _number(value: float | None, spec: str | None = None) -> str:
