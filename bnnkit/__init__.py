@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from bnnkit import augment, calibration, decisions, likelihoods, metrics, nets, priors, schedules
+from bnnkit.baselines import train
 from bnnkit.errors import DivergenceError
 from bnnkit.evaluation import evaluate
 from bnnkit.loading import load
@@ -41,6 +42,7 @@ __all__ = [
     "priors",
     "schedules",
     "sgmcmc",
+    "train",
 ]
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import nn
 
+from bnnkit.baselines import Ensemble
 from bnnkit.files import PathLike, read_stored, unnest
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.model_record import restore_model
 from bnnkit.posterior.samples import Samples
 
-_POSTERIORS: list[type[Posterior]] = [Samples]
+_POSTERIORS: list[type[Posterior]] = [Samples, Ensemble]
 
 
 def load(path: PathLike, net: nn.Module | None = None) -> Any:

@@ -1,0 +1,113 @@
+"""Ordinary training of several nets at once, which `train` and `swag` share."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+from bnnkit.baselines.noise import fit_noise
+from bnnkit.checks import check_choice, check_fraction, check_positive
+from bnnkit.data.batches import Batch
+from bnnkit.engine.ascent import SGD, Adam, ascend
+from bnnkit.engine.joint import JointGradient
+from bnnkit.engine.run import Run
+from bnnkit.engine.watch import Watch
+from bnnkit.model import BNN
+from bnnkit.schedules import Step
+
+OptimizerName = Literal["adam", "sgd"]
+
+_FEWEST_STEPS = 2000
+_FEWEST_EPOCHS = 20
+_SGD_LR = 0.05
+_STEPS_PER_LOOK = 50
+_RUNAWAY = 1e3  # the largest weight, as a multiple of the largest at the start
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options of training. An `lr` of None is chosen once the model has met its data."""
+
+    optimizer: OptimizerName
+    lr: float | None
+    momentum: float
+    prior_weight: float
+
+    def __post_init__(self) -> None:
+        check_choice("optimizer", self.optimizer, ("adam", "sgd"))
+        if self.lr is not None:
+            object.__setattr__(self, "lr", check_positive("lr", self.lr))
+        object.__setattr__(self, "momentum", check_fraction("momentum", self.momentum))
+        weight = check_positive("prior_weight", self.prior_weight, or_zero=True)
+        object.__setattr__(self, "prior_weight", weight)
+
+
+class Trainer:
+    """Climbs log p(y | x, w) + prior_weight log p(w) with dropout on, in place in `position`.
+
+    The prior is phased in over `ramp` steps. At full strength from the start, it can pull a deep
+    net into the mode at zero before the data has shaped it.
+    """
+
+    def __init__(self, run: Run, position: Tensor, recipe: Recipe, *, ramp: int) -> None:
+        # Noise far from the residuals would scale the first gradients by orders of magnitude.
+        fit_noise(run, position, recipe.prior_weight)
+        self.position = position
+        self._run, self._recipe, self._ramp = run, recipe, ramp
+        self._gradient = JointGradient(run, position, "train")
+        if recipe.optimizer == "adam":
+            self._optimiser: Adam | SGD = Adam(position, (recipe.momentum, 0.999))
+            self._lr = recipe.lr or _adam_lr(run.bnn)
+        else:
+            self._optimiser = SGD(position, recipe.momentum)
+            self._lr = recipe.lr or _SGD_LR
+        self._watch = Watch(
+            "log-likelihood", "Lower lr, or scale the inputs and the targets to about 1."
+        )
+        self._largest_weight = _RUNAWAY * (1 + position.abs().amax(1))
+        self._first_value: Tensor | None = None
+
+    def follow(self, steps: Iterable[Step], bar: Any) -> Iterator[None]:
+        """Take the steps, and pause after each one whose position is to be kept."""
+        for step, value in ascend(
+            self._run,
+            self._add_gradient,
+            self._optimiser,
+            steps,
+            lr=self._lr,
+            watch=self._watch,
+            bar=bar,
+        ):
+            if self._first_value is None:
+                self._first_value = value
+            if step.keep or self._watch.step % _STEPS_PER_LOOK == 0:
+                # Adam's steps are bounded, so under a huge lr everything stays finite.
+                is_modest = self.position.abs().amax(1) < self._largest_weight
+                self._watch.require(
+                    is_modest | (value > self._first_value), "its weights have run away"
+                )
+            if step.keep:
+                yield
+
+    def settings(self) -> dict[str, Any]:
+        gradient = self._gradient.likelihood.describe()
+        return asdict(self._recipe) | {"lr": self._lr, "gradient": gradient}
+
+    def _add_gradient(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:
+        if weight := self._recipe.prior_weight:
+            share = min(1.0, (self._watch.step + 1) / (self._ramp + 1))
+            self._gradient.prior.add_to(out, alpha * weight * share)
+        scale = self._run.num_rows / batch.y.shape[1]
+        return self._gradient.likelihood.add_to(out, batch, alpha * scale)
+
+
+def default_epochs(per_epoch: int) -> int:
+    return max(_FEWEST_EPOCHS, math.ceil(_FEWEST_STEPS / per_epoch))
+
+
+def _adam_lr(bnn: BNN) -> float:
+    """Adam moves each weight by about lr, so the layer with the most inputs sets the limit."""
+    fan_in = max(math.prod(site.shape[1:]) for site in bnn.sites.values())
+    return min(0.01, 0.05 / math.sqrt(fan_in))
