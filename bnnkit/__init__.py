@@ -3,8 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from bnnkit import augment, calibration, decisions, likelihoods, metrics, nets, priors, schedules
-from bnnkit.baselines import train
+from bnnkit import (
+    augment,
+    calibration,
+    decisions,
+    guides,
+    likelihoods,
+    metrics,
+    nets,
+    priors,
+    schedules,
+)
+from bnnkit.baselines import SWAGCollector, mc_dropout, swag, train
 from bnnkit.errors import DivergenceError
 from bnnkit.evaluation import evaluate
 from bnnkit.loading import load
@@ -13,6 +23,7 @@ from bnnkit.model import BNN, lift
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
+from bnnkit.variational import svi
 
 if TYPE_CHECKING:
     from bnnkit import datasets, plots
@@ -26,6 +37,7 @@ __all__ = [
     "Posterior",
     "Prediction",
     "Report",
+    "SWAGCollector",
     "Samples",
     "augment",
     "calibration",
@@ -33,15 +45,19 @@ __all__ = [
     "decisions",
     "diagnose",
     "evaluate",
+    "guides",
     "lift",
     "likelihoods",
     "load",
+    "mc_dropout",
     "metrics",
     "nets",
     "plots",
     "priors",
     "schedules",
     "sgmcmc",
+    "svi",
+    "swag",
     "train",
 ]
 

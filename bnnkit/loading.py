@@ -4,13 +4,15 @@ from typing import Any
 
 from torch import nn
 
-from bnnkit.baselines import Ensemble
+from bnnkit.baselines import SWAG, Ensemble, MCDropout
+from bnnkit.calibration.calibrator import Calibrator
 from bnnkit.files import PathLike, read_stored, unnest
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.model_record import restore_model
 from bnnkit.posterior.samples import Samples
+from bnnkit.variational import VariationalFit
 
-_POSTERIORS: list[type[Posterior]] = [Samples, Ensemble]
+_POSTERIORS: list[type[Posterior]] = [Samples, VariationalFit, Ensemble, SWAG, MCDropout]
 
 
 def load(path: PathLike, net: nn.Module | None = None) -> Any:
@@ -19,12 +21,14 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
     Args:
         net: Gives the architecture and the device, and is left untouched. The file holds all
             else: fixed weights, priors, likelihood, scaling and labels. For a prior of your own,
-            pass the lifted model.
+            pass the lifted model. A calibration needs none.
 
     Example:
         >>> samples = bk.load("posterior.safetensors", net)
     """
-    kind, tensors, header = read_stored(path)
+    kind, tensors, header = stored = read_stored(path)
+    if kind == "calibration":
+        return Calibrator.restore(stored)
     types = {posterior.kind: posterior for posterior in _POSTERIORS}
     if kind not in types:
         raise ValueError(f"{path} holds a {kind!r}, which this bnnkit cannot read. Upgrade bnnkit.")

@@ -1,0 +1,6 @@
+"""Approximations to the posterior, each a Pyro guide."""
+
+from bnnkit.guides.builders import low_rank, mean_field, rank1
+from bnnkit.guides.guide import Guide
+
+__all__ = ["Guide", "low_rank", "mean_field", "rank1"]

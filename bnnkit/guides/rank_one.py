@@ -1,0 +1,169 @@
+"""Rank-1 Bayesian nets (Dusenberry et al., 2020)."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from bnnkit.checks import listed
+from bnnkit.data.inputs import slice_rows
+from bnnkit.engine.run import Run
+from bnnkit.guides import factored
+from bnnkit.guides.family import Family, Randn
+from bnnkit.model.bnn import BNN
+from bnnkit.model.network import Weights
+from bnnkit.model.site import Site
+from bnnkit.posterior.model_record import record_value
+from bnnkit.priors import Prior
+
+_FACTOR_STD = 0.1
+_WIDEST_START = 0.5
+_TRIAL_ROWS = 2
+
+
+class RankOne(Family):
+    """Component k has the weights W ∘ r_k s_k', with W a point estimate and r, s Gaussian.
+
+    The latents are the model's own sites, and "NAME.r" and "NAME.s" of shape [components, width]
+    for each weight in `layers`.
+    """
+
+    anneal = 0.5
+
+    def __init__(self, bnn: BNN, components: int, prior: Prior, layers: list[str]) -> None:
+        if not layers:
+            raise ValueError(
+                "rank1 needs a Linear or Conv layer whose weight is random and is used by that "
+                "layer alone, and this net has none. Use guides.mean_field or guides.low_rank."
+            )
+        self.components, self.prior, self.layers = components, prior, layers
+        super().__init__(bnn)
+
+    @property
+    def name(self) -> str:
+        return "rank-1"
+
+    def for_run(self, run: Run) -> Family:
+        x = slice_rows(next(run.batches.in_order()).x, 0, _TRIAL_ROWS)
+        if bypassed := factored.read_directly(run.bnn, self.layers, x):
+            warnings.warn(
+                f"The net reads {listed(bypassed)} directly, where factors on activations cannot "
+                "act, so they stay point estimates. To factor them, only call their layers.",
+                stacklevel=3,
+            )
+        layers = [name for name in self.layers if name not in bypassed]
+        return RankOne(run.bnn, self.components, self.prior, layers)
+
+    def options(self) -> dict[str, Any]:
+        prior = record_value("prior", self.prior)
+        return {"components": self.components, "prior": prior, "layers": self.layers}
+
+    def describe(self) -> list[str]:
+        others = [name for name in self.bnn.sites if name not in self.layers]
+        extra = 2 * self.size / sum(site.size for site in self.points)
+        return [
+            f"{self.components} components, which add {extra:.1%} to the parameters",
+            f"factors, under {self.prior}: {', '.join(self.layers)}",
+            f"point estimates: {', '.join(others) or 'none'}",
+        ]
+
+    def start(self, weights: Weights, randn: Randn) -> Tensor:
+        factors = {site.name: 1 + site.start_std * randn(*site.shape) for site in self.gaussians}
+        return super().start({**weights, **factors}, randn)
+
+    def moments(self, parameters: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        means, variances = self.latent_moments(parameters)
+        squares = {name: mean.square() + variances.get(name, 0) for name, mean in means.items()}
+
+        def over_components(moments: dict[str, Tensor]) -> dict[str, Tensor]:
+            total = dict.fromkeys(self.bnn.sites, 0.0)
+            for component in range(self.components):
+                total = {n: total[n] + w for n, w in self._weights(moments, component).items()}
+            return {
+                name: total[name] / self.components if name in self.layers else moments[name]
+                for name in total
+            }
+
+        first, second = over_components(means), over_components(squares)
+        return first, {name: (second[name] - first[name].square()).clamp(min=0) for name in first}
+
+    def log_likelihood(self, latents: dict[str, Tensor], batch: Any) -> Tensor:
+        x, y, one_hot = batch
+        layers = {
+            name: factored.Factored(
+                latents[name], one_hot @ latents[f"{name}.r"], one_hot @ latents[f"{name}.s"]
+            )
+            for name in self.layers
+        }
+        with factored.acting_on_activations(self.bnn, layers):
+            return self.bnn.log_likelihood(latents, x, y)
+
+    def choices(self, chains: int) -> list[tuple[Tensor, ...]]:
+        one_hots = torch.eye(self.components, dtype=self.bnn.dtype, device=self.bnn.device)
+        return [(one_hot.repeat(chains, 1),) for one_hot in one_hots]
+
+    def pyro_guide(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        component = self._sample_component()
+        locs, scales = (
+            self.latents.views(parts["loc"]),
+            self.spreads.views(parts["log_scale"].exp()),
+        )
+        laws = {
+            name: dist.Normal(loc[component], scales[name][component]).to_event(1)
+            if name in scales
+            else dist.Delta(loc, event_dim=loc.ndim)
+            for name, loc in locs.items()
+        }
+        return self._multiplied_out({name: pyro.sample(name, law) for name, law in laws.items()})
+
+    @property
+    def pyro_model(self) -> Callable[..., Tensor]:
+        return self._model
+
+    def _model(self, x: Any, y: Any = None, *, num_data: int | None = None) -> Tensor:
+        # With the component in the model too, Pyro's ELBO is the mean of the components' ELBOs.
+        self._sample_component()
+        sites = [*self.bnn.sites.values(), *self._factor_sites()]
+        latents = {site.name: pyro.sample(site.name, site.distribution()) for site in sites}
+        return self.bnn.observe(self._multiplied_out(latents), x, y, num_data=num_data)
+
+    def _sample_component(self) -> Tensor:
+        logits = torch.zeros(self.components, dtype=self.bnn.dtype, device=self.bnn.device)
+        return pyro.sample("_component", dist.Categorical(logits=logits))
+
+    def _latent_sites(self) -> tuple[list[Site], list[Site]]:
+        return list(self.bnn.sites.values()), self._factor_sites(self.components)
+
+    def _factor_sites(self, *leading: int) -> list[Site]:
+        one = torch.ones((), dtype=self.bnn.dtype, device=self.bnn.device)
+        std = self.prior.spread(_FACTOR_STD)
+        start_std = min(std, _WIDEST_START)
+        return [
+            Site(f"{name}.{side}", torch.Size([*leading, width]), self.prior, one, std, start_std)
+            for name in self.layers
+            for side, width in zip(
+                "rs", factored.widths(factored.layer_of(self.bnn, name)), strict=True
+            )
+        ]
+
+    def _first_scale(self, site: Site) -> float:
+        return 0.3 * min(site.std, _FACTOR_STD)
+
+    def _weights(self, latents: dict[str, Tensor], component: int) -> dict[str, Tensor]:
+        factors = {site.name: latents[site.name][component] for site in self.gaussians}
+        return self._multiplied_out(latents | factors)
+
+    def _multiplied_out(self, latents: dict[str, Tensor]) -> dict[str, Tensor]:
+        weights = {name: latents[name] for name in self.bnn.sites}
+        for name in self.layers:
+            layer, r, s = (
+                factored.layer_of(self.bnn, name),
+                latents[f"{name}.r"],
+                latents[f"{name}.s"],
+            )
+            weights[name] = factored.multiplied_out(layer, weights[name], r, s)
+        return weights

@@ -1,0 +1,6 @@
+"""Stochastic variational inference on the shared engine."""
+
+from bnnkit.variational.fitting import svi
+from bnnkit.variational.posterior import VariationalFit
+
+__all__ = ["VariationalFit", "svi"]

@@ -1,0 +1,192 @@
+"""The public face of stochastic variational inference."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bnnkit.checks import check_count, check_fraction, check_positive
+from bnnkit.data.batches import Augment
+from bnnkit.engine.ascent import Adam, Optimiser, ascend
+from bnnkit.engine.memory import require_memory
+from bnnkit.engine.progress import progress_bar
+from bnnkit.engine.run import BatchSize, Compile, Run, start_run
+from bnnkit.engine.runtime import Device
+from bnnkit.engine.watch import Watch
+from bnnkit.guides.family import Family
+from bnnkit.guides.guide import Guide
+from bnnkit.posterior.starts import Init, describe_init, starting_points
+from bnnkit.schedules import Constant, Cyclical, Schedule, Step, check_schedule
+from bnnkit.variational.elbo import Elbo
+from bnnkit.variational.optimiser import BETAS, RELATIVE_LR, RelativeAdam
+from bnnkit.variational.posterior import VariationalFit
+from bnnkit.variational.trace import TraceRecorder
+
+_STEPS_PER_CYCLE = 2000
+_FEWEST_EPOCHS = 5
+_MOST_AVERAGED_STEPS = 300
+_WORKING_COPIES = 10  # of the parameters: gradient, Adam's moments, step sizes and temporaries
+
+
+def svi(
+    guide: Guide,
+    data: Any,
+    *,
+    chains: int = 1,
+    schedule: Schedule | None = None,
+    kl_weight: float = 1.0,
+    anneal: float | None = None,
+    lr: float | None = None,
+    init: Init | None = None,
+    batch_size: BatchSize = "auto",
+    augment: Augment | None = None,
+    seed: int | None = None,
+    device: Device | None = None,
+    compile: Compile = "auto",
+    progress: bool = True,
+) -> VariationalFit:
+    """Maximise E_q log p(data | w) - kl_weight × KL(q ‖ prior), starting from `guide`.
+
+    The guide itself stays as it is: the fitted one is `fit.guide()`. Batches are scaled to the
+    whole data for you. The options from `batch_size` on are those of `sgmcmc`.
+
+    Args:
+        guide: From `bk.guides.mean_field`, `low_rank` or `rank1`, fresh or already trained.
+        data: (x, y) as tensors, arrays or pandas objects; a Dataset; or a DataLoader.
+        chains: Independent restarts. The report needs at least 2 for a verdict.
+        schedule: `Cyclical` keeps the guide at the end of each cycle after the burn-in, and
+            `Constant` the last one. Each kept guide gives the schedule's `draws`.
+        kl_weight: Below 1, the data counts for more against the prior.
+        anneal: The share of the first cycle, or of a constant run, over which the KL's weight
+            rises from 0. None is 0.5 for rank-1 guides and 0 for the others.
+        lr: Adam's largest step. None gives each tensor a step in proportion to its size.
+        init: None starts the first restart at `guide` and the others at fresh weights. "fresh",
+            "net" or a Posterior starts each as a new, narrow guide around such weights.
+
+    Raises:
+        DivergenceError: The ELBO of a restart is not finite.
+
+    Example:
+        >>> fit = bk.svi(bk.guides.mean_field(bnn), (x, y), chains=4, seed=0)
+        >>> bk.diagnose(fit, (x_test, y_test)).verdict
+    """
+    _check_guide(guide)
+    chains = check_count("chains", chains)
+    check_schedule(schedule)
+    kl_weight = check_positive("kl_weight", kl_weight)
+    anneal = None if anneal is None else check_fraction("anneal", anneal)
+    lr = None if lr is None else check_positive("lr", lr)
+    with start_run(
+        guide.bnn,
+        data,
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+        compile=compile,
+        augment=augment,
+    ) as run:
+        given, parameters = guide._hand_over()
+        family, per_epoch = given.for_run(run), run.batches.per_epoch
+        schedule = schedule or _default_schedule(per_epoch)
+        anneal = family.anneal if anneal is None else anneal
+        cycle_steps = schedule.epochs * per_epoch
+        one_draw_a_guide = dataclasses.replace(schedule, draws=1)
+        _require_room(family, chains, one_draw_a_guide.total_draws, schedule.total_draws)
+        position = _starts(run, family, init, chains)
+        if init is None:
+            _carry_over(given.by_latent(parameters), family.by_latent(position[0]))
+        elbo = Elbo(run, family, position, kl_weight, int(anneal * cycle_steps))
+        optimiser: Optimiser = Adam(position, BETAS) if lr else RelativeAdam(position, family)
+        watch = Watch("ELBO", _fix(lr))
+        recorder = TraceRecorder(elbo, watch, cycle_steps)
+        title = f"Fitting a {family.name} guide"
+        with progress_bar(schedule.total_epochs * per_epoch, title, progress) as bar:
+            steps = one_draw_a_guide.steps(per_epoch)
+            course = ascend(
+                run, elbo.add_to, optimiser, steps, lr=lr or RELATIVE_LR, watch=watch, bar=bar
+            )
+            kept = _follow(course, position, recorder, _averaged_steps(schedule, cycle_steps))
+        settings = {
+            "chains": chains,
+            "schedule": repr(schedule),
+            "cycle_steps": cycle_steps,
+            "kl_weight": kl_weight,
+            "anneal": anneal,
+            "lr": lr or "by tensor",
+            "init": "guide" if init is None else describe_init(init),
+            "gradient": elbo.likelihood.describe(),
+        }
+        noise = run.randn(chains, schedule.total_draws, family.size + family.rank)
+        trace = recorder.trace(run.num_rows, kl_weight)
+        fit = VariationalFit(family, settings | run.settings, kept, noise, trace)
+        if run.bnn.network.has_statistics:
+            fit._measure_statistics(run)
+    return fit
+
+
+def _check_guide(guide: object) -> None:
+    if not isinstance(guide, Guide):
+        raise TypeError(
+            "svi needs a guide from bk.guides.mean_field(bnn), low_rank(bnn) or rank1(bnn), got "
+            f"{type(guide).__name__}. Pyro's own guides train under pyro.infer.SVI."
+        )
+
+
+def _default_schedule(per_epoch: int) -> Cyclical:
+    """Four kept cycles, so that each half of a split chain has two."""
+    epochs = max(_FEWEST_EPOCHS, -(-_STEPS_PER_CYCLE // per_epoch))
+    return Cyclical(5, epochs, draws=25, burn_in=1)
+
+
+def _require_room(family: Family, chains: int, guides: int, draws: int) -> None:
+    numbers = family.layout.size * (_WORKING_COPIES + 2 * guides) + draws * family.size
+    require_memory(
+        chains * numbers * family.bnn.dtype.itemsize,
+        family.bnn.device,
+        f"{chains} restarts that each keep {guides} guides and {draws:,} draws",
+        "Keep fewer restarts, cycles or draws, or use a smaller guide.",
+    )
+
+
+def _starts(run: Run, family: Family, init: Init | None, chains: int) -> Tensor:
+    centres = starting_points(run, "fresh" if init is None else init, chains)
+    return torch.stack([family.start(run.layout.views(centre), run.randn) for centre in centres])
+
+
+def _carry_over(given: dict[Any, Tensor], start: dict[Any, Tensor]) -> None:
+    """All but what the data has reshaped, such as the noise of more targets than were guessed."""
+    for key, view in start.items():
+        if given[key].shape == view.shape:
+            view.copy_(given[key])
+
+
+def _fix(lr: float | None) -> str:
+    if lr is None:
+        return "Scale the inputs and the targets to about 1, or pass a small lr."
+    return "Lower lr, or leave it out."
+
+
+def _averaged_steps(schedule: Schedule, steps: int) -> range:
+    """A constant step never settles, so its guide is the average over the last steps."""
+    count = min(_MOST_AVERAGED_STEPS, steps // 10) if isinstance(schedule, Constant) else 0
+    return range(steps - count, steps)
+
+
+def _follow(
+    course: Iterator[tuple[Step, Tensor]],
+    position: Tensor,
+    recorder: TraceRecorder,
+    averaged: range,
+) -> Tensor:
+    """Run to the end, and return the kept guides as [chains, guides, parameters]."""
+    kept = []
+    current = position.clone() if averaged else position
+    for count, (step, value) in enumerate(course):
+        recorder.add(value)
+        if count in averaged:
+            current.lerp_(position, 1 / (count - averaged.start + 1))
+        if step.keep:
+            kept.append(current.clone())
+    return torch.stack(kept, dim=1)

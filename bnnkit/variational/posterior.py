@@ -1,0 +1,183 @@
+"""What `svi` returns."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from bnnkit.checks import check_count
+from bnnkit.engine.memory import require_memory
+from bnnkit.engine.run import Run
+from bnnkit.files import nest, unnest
+from bnnkit.guides.family import Family
+from bnnkit.guides.guide import Guide
+from bnnkit.guides.rank_one import RankOne
+from bnnkit.model.bnn import BNN
+from bnnkit.posterior.base import Draw, Posterior
+from bnnkit.posterior.model_record import restore_value
+from bnnkit.posterior.prediction import Prediction
+from bnnkit.posterior.samples import Samples
+from bnnkit.variational.trace import ElboTrace
+
+_FEWEST_TO_PREDICT = 30
+
+
+class VariationalFit(Samples):
+    """The equal mixture of the guides at the end of each kept cycle of each restart.
+
+    It also stores the schedule's draws from each guide, as one chain for each restart.
+
+    Attributes:
+        trace: The ELBO over the run.
+        cycles: The guides kept per restart.
+    """
+
+    kind = "variational"
+
+    def __init__(
+        self,
+        family: Family,
+        settings: Mapping[str, Any],
+        parameters: Tensor,
+        noise: Tensor,
+        trace: ElboTrace,
+    ) -> None:
+        """`parameters` is [chains, cycles, size], and `noise` [chains, draws, size]."""
+        Posterior.__init__(self, family.bnn, f"{family.name} SVI", settings)
+        # A draw is stored as its noise, which under a rank-1 guide is far less than its weights.
+        self._family, self._parameters, self._noise = family, parameters, noise
+        self.trace = trace
+        self.chains, self.cycles = parameters.shape[:2]
+        self.draws = noise.shape[1]
+        self.default_draws = self.chains * self.draws
+        self.draws_per_cycle = 1  # Unlike a sampler's, those of one cycle are independent.
+        self.stats, self.statistics = {}, {}
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:  # type: ignore[override]
+        """The stored draws, as {name: tensor [chains, draws, ...]}. They are built on first use."""
+        sites, count = self.bnn.sites, self.default_draws
+        size = count * sum(site.size for site in sites.values()) * self.bnn.dtype.itemsize
+        require_memory(size, self.bnn.device, f"{count:,} draws", "Take fewer with sample(n).")
+        weights = {name: self._noise.new_empty(count, *s.shape) for name, s in sites.items()}
+        for place in range(count):
+            for name, value in self._draw(place).weights.items():
+                weights[name][place] = self.bnn.network.pinned(name, value)
+        return {name: w.unflatten(0, (self.chains, -1)) for name, w in weights.items()}
+
+    def guide(self, chain: int = 0, cycle: int = -1) -> Guide:
+        """A copy of one fitted guide, to inspect, to give to Pyro, or to start another run from.
+
+        Example:
+            >>> guide = fit.guide()
+            >>> pyro.infer.Predictive(guide.model, guide=guide, num_samples=100)(x_test)
+        """
+        for name, index, count in [("chain", chain, self.chains), ("cycle", cycle, self.cycles)]:
+            if check_count(name, index, minimum=-count) >= count:
+                raise ValueError(f"The fit kept {count}, counting from 0, so no {name}={index}.")
+        family = restore_family(self.bnn.adapted(), self._family.options())
+        return Guide(family, self._parameters[chain, cycle])
+
+    def predict(self, x: Any, *, draws: int | None = None, seed: int | None = None) -> Prediction:
+        """Predictions with uncertainty for the rows of `x`.
+
+        Args:
+            draws: How many fresh draws to average. None: the stored draws, or 100 fresh ones if
+                under 30 are stored. With BatchNorm only stored draws can predict, as each needs
+                its own statistics from the training data.
+
+        Example:
+            >>> fit.predict(x_test, draws=1000, seed=0).probs
+        """
+        if draws is None and not self.statistics and self.default_draws < _FEWEST_TO_PREDICT:
+            draws = Posterior.default_draws
+        if draws is None or self.statistics:
+            if draws is not None and check_count("draws", draws) > self.default_draws:
+                warnings.warn(
+                    f"Only the {self.default_draws} stored draws have BatchNorm statistics, so "
+                    f"draws={draws} repeats them. Fit with more draws in the schedule.",
+                    stacklevel=2,
+                )
+            return StoredDraws(self).predict(x, draws=draws, seed=seed)
+        return super().predict(x, draws=draws, seed=seed)
+
+    def to_module(self, *, seed: int | None = None) -> torch.nn.Module:
+        source = StoredDraws(self) if self.statistics else super()
+        return source.to_module(seed=seed)
+
+    def starts(self, count: int) -> dict[str, Tensor]:
+        if count > self.chains:
+            return self.sample(count)
+        last = [self._draw((chain + 1) * self.draws - 1).weights for chain in range(count)]
+        return {name: torch.stack([weights[name] for weights in last]) for name in self.bnn.sites}
+
+    def describe(self) -> list[str]:
+        counts = f"restarts: {self.chains}, guides kept of each: {self.cycles}"
+        return [f"{counts}, draws stored of each: {self.draws}", *self._family.describe()]
+
+    @classmethod
+    def restore(
+        cls,
+        bnn: BNN,
+        method: str,
+        settings: dict[str, Any],
+        tensors: dict[str, Tensor],
+        state: dict[str, Any],
+    ) -> Self:
+        trace = ElboTrace(**{name: t.cpu() for name, t in unnest("trace", tensors).items()})
+        family = restore_family(bnn, state["family"])
+        fit = cls(family, settings, tensors["parameters"], tensors["noise"], trace)
+        fit.statistics = unnest("statistics", tensors)
+        return fit
+
+    def _measure_statistics(self, run: Run) -> None:
+        each = [run.statistics(self._draw(place).weights) for place in range(self.default_draws)]
+        self.statistics = {
+            name: torch.stack([one[name] for one in each]).unflatten(0, (self.chains, -1))
+            for name in each[0]
+        }
+
+    def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors = {"parameters": self._parameters, "noise": self._noise}
+        tensors |= nest("trace", self.trace._asdict()) | nest("statistics", self.statistics)
+        return tensors, {"family": self._family.options()}
+
+    def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
+        """Fresh draws. Every component of every guide has its turn before one has a second."""
+        guides, components = self._parameters.flatten(0, 1), self._family.components
+        turns = torch.randperm(
+            len(guides) * components, generator=generator, device=generator.device
+        ).tolist()
+        for place in range(count):
+            guide, component = divmod(turns[place % len(turns)], components)
+            noise = torch.empty_like(self._noise[0, 0]).normal_(generator=generator)
+            yield Draw(self._family.draw(guides[guide], noise, component))
+
+    def _draw(self, place: int) -> Draw:
+        chain, draw = divmod(place, self.draws)
+        parameters = self._parameters[chain, draw * self.cycles // self.draws]
+        component = draw % self._family.components
+        weights = self._family.draw(parameters, self._noise[chain, draw], component)
+        return Draw(weights, {name: s[chain, draw] for name, s in self.statistics.items()})
+
+
+class StoredDraws(VariationalFit):
+    """A view of a fit that never draws afresh."""
+
+    def __init__(self, fit: VariationalFit) -> None:
+        vars(self).update(vars(fit))
+
+    predict = Samples.predict
+    to_module = Samples.to_module
+    _draws = Samples._draws
+
+
+def restore_family(bnn: BNN, options: dict[str, Any]) -> Family:
+    """The inverse of `Family.options`."""
+    if "rank" in options:
+        return Family(bnn, options["rank"])
+    prior = restore_value("prior", options["prior"])
+    return RankOne(bnn, options["components"], prior, options["layers"])
