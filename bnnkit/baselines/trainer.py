@@ -22,26 +22,28 @@ OptimizerName = Literal["adam", "sgd"]
 _FEWEST_STEPS = 2000
 _FEWEST_EPOCHS = 20
 _SGD_LR = 0.05
+_TEMPERED_PRIOR = 0.1
 _STEPS_PER_LOOK = 50
 _RUNAWAY = 1e3  # the largest weight, as a multiple of the largest at the start
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options of training. An `lr` of None is chosen once the model has met its data."""
+    """The options of training. What is None is chosen once the model has met its data."""
 
     optimizer: OptimizerName
     lr: float | None
     momentum: float
-    prior_weight: float
+    prior_weight: float | None
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, ("adam", "sgd"))
         if self.lr is not None:
             object.__setattr__(self, "lr", check_positive("lr", self.lr))
         object.__setattr__(self, "momentum", check_fraction("momentum", self.momentum))
-        weight = check_positive("prior_weight", self.prior_weight, or_zero=True)
-        object.__setattr__(self, "prior_weight", weight)
+        if self.prior_weight is not None:
+            weight = check_positive("prior_weight", self.prior_weight, or_zero=True)
+            object.__setattr__(self, "prior_weight", weight)
 
 
 class Trainer:
@@ -52,8 +54,10 @@ class Trainer:
     """
 
     def __init__(self, run: Run, position: Tensor, recipe: Recipe, *, ramp: int) -> None:
+        given = recipe.prior_weight
+        self.prior_weight = _default_prior_weight(run.bnn) if given is None else given
         # Noise far from the residuals would scale the first gradients by orders of magnitude.
-        fit_noise(run, position, recipe.prior_weight)
+        fit_noise(run, position, self.prior_weight)
         self.position = position
         self._run, self._recipe, self._ramp = run, recipe, ramp
         self._gradient = JointGradient(run, position, "train")
@@ -92,19 +96,29 @@ class Trainer:
                 yield
 
     def settings(self) -> dict[str, Any]:
-        gradient = self._gradient.likelihood.describe()
-        return asdict(self._recipe) | {"lr": self._lr, "gradient": gradient}
+        return asdict(self._recipe) | {
+            "lr": self._lr,
+            "prior_weight": self.prior_weight,
+            "gradient": self._gradient.likelihood.describe(),
+        }
 
     def _add_gradient(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:
-        if weight := self._recipe.prior_weight:
+        if self.prior_weight:
             share = min(1.0, (self._watch.step + 1) / (self._ramp + 1))
-            self._gradient.prior.add_to(out, alpha * weight * share)
+            self._gradient.prior.add_to(out, alpha * self.prior_weight * share)
         scale = self._run.num_rows / batch.y.shape[1]
         return self._gradient.likelihood.add_to(out, batch, alpha * scale)
 
 
 def default_epochs(per_epoch: int) -> int:
     return max(_FEWEST_EPOCHS, math.ceil(_FEWEST_STEPS / per_epoch))
+
+
+def _default_prior_weight(bnn: BNN) -> float:
+    """He's scale suits draws. With hidden layers the mode lies far nearer zero, and underfits."""
+    matrices = [site.prior for site in bnn.sites.values() if len(site.shape) > 1]
+    at_he_scale = [p for p in matrices if p.center == "zero" and p.spread(1.0) != p.spread(2.0)]
+    return _TEMPERED_PRIOR if len(at_he_scale) > 1 else 1.0
 
 
 def _adam_lr(bnn: BNN) -> float:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from bnnkit.baselines.noise import fit_noise
+from bnnkit.baselines.noise import fit_noise, warn_of_unscaled_targets
 from bnnkit.baselines.trainer import OptimizerName, Recipe, Trainer, default_epochs
 from bnnkit.checks import check_choice, check_count
 from bnnkit.data.batches import Augment
@@ -43,9 +43,14 @@ class Ensemble(Samples):
         return cls.of_run(bnn, store.weights(), method, settings, statistics=store.statistics())
 
     def describe(self) -> list[str]:
-        if self.chains == 1:
-            return ["one net, so its predictions have no uncertainty about the weights"]
-        return [f"{self.chains} members"]
+        facts = [
+            f"{self.chains} members"
+            if self.chains > 1
+            else "one net, with no uncertainty about its weights"
+        ]
+        if (weight := self.settings.get("prior_weight", 1)) not in (0, 1):
+            facts.append(f"trained with the log prior weighted by {weight:g}")
+        return facts
 
 
 def train(
@@ -54,7 +59,7 @@ def train(
     *,
     members: int = 1,
     epochs: int | None = None,
-    prior_weight: float = 1.0,
+    prior_weight: float | None = None,
     optimizer: OptimizerName = "adam",
     lr: float | None = None,
     momentum: float = 0.9,
@@ -69,14 +74,13 @@ def train(
 ) -> Ensemble:
     """Maximise log p(y | x, w) + prior_weight * log p(w), for one net or a deep ensemble.
 
-    Dropout is on while training. The default prior acts as weight decay of fan_in / (2 rows),
-    which is strong: where the fit is too smooth, lower `prior_weight`. For `data`, `init` and the
-    options after it, see `sgmcmc`.
+    Dropout is on while training. For `data`, `init` and the options after it, see `sgmcmc`.
 
     Args:
         members: Nets to train side by side, each with its own start and order of rows.
         epochs: None is 20, or as many as give 2,000 steps.
-        prior_weight: 1 is MAP, and 0 is maximum likelihood.
+        prior_weight: 1 is MAP, and 0 is maximum likelihood. None is 1, but 0.1 for a net with
+            hidden layers whose prior has no `std` of your own: there the exact mode underfits.
         optimizer: "adam" or "sgd", on the mean loss per row.
         lr: The largest rate. None is 0.05 for SGD, and follows the net's width for Adam.
         momentum: SGD's momentum, or Adam's first beta.
@@ -105,8 +109,9 @@ def train(
         trainer = Trainer(run, position, recipe, ramp=int(_PRIOR_RAMP * total))
         with progress_bar(total, "Training", progress) as bar:
             for _ in trainer.follow(_steps(total, anneal), bar):
-                fit_noise(run, position, recipe.prior_weight)
+                fit_noise(run, position, trainer.prior_weight)
                 store.add(position)
+        warn_of_unscaled_targets(run, position[0])
     settings = {
         "members": members,
         "epochs": epochs,
@@ -114,7 +119,7 @@ def train(
         "init": describe_init(init),
     }
     settings |= trainer.settings() | run.settings
-    return Ensemble.of_store(run.bnn, store, _method(members, recipe.prior_weight), settings)
+    return Ensemble.of_store(run.bnn, store, _method(members, trainer.prior_weight), settings)
 
 
 def _steps(total: int, anneal: bool) -> Iterator[Step]:
@@ -128,7 +133,7 @@ def _steps(total: int, anneal: bool) -> Iterator[Step]:
 def _method(members: int, prior_weight: float) -> str:
     if members > 1:
         return "deep ensemble"
-    return {0.0: "maximum likelihood", 1.0: "MAP"}.get(prior_weight, "penalised likelihood")
+    return {0.0: "maximum likelihood", 1.0: "MAP"}.get(prior_weight, "tempered MAP")
 
 
 def _warn_of_shared_starts(position: Tensor) -> None:

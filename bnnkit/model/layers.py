@@ -34,6 +34,19 @@ def role_of(layer: nn.Module, attribute: str, tensor: Tensor) -> Role:
     return Role(std=math.sqrt(2 / fan_in), is_matrix=True, kernel=kernel)
 
 
+def dropout_rates(net: nn.Module) -> dict[str, float]:
+    """The rate of each layer that applies dropout itself."""
+    rates = {}
+    for name, layer in net.named_modules():
+        if isinstance(layer, nn.modules.dropout._DropoutNd):
+            rates[name] = float(layer.p)
+        elif isinstance(layer, nn.MultiheadAttention) or (
+            isinstance(layer, nn.RNNBase) and layer.num_layers > 1  # it acts between layers
+        ):
+            rates[name] = float(layer.dropout)
+    return rates
+
+
 def last_width(net: nn.Module) -> int:
     """The outputs of the dense layer that is declared last: a guess at the number of targets."""
     widths = [layer.out_features for layer in net.modules() if isinstance(layer, nn.Linear)]

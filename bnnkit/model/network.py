@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from bnnkit.data.inputs import Inputs
+from bnnkit.model.layers import dropout_rates
 
 Weights = Mapping[str, Tensor]
 
 # "eval": as the net predicts. "sample": the same, but norm layers that are random use the batch's
 # statistics. "train": also dropout, and whatever else the net does in training.
-Mode = Literal["eval", "sample", "train"]
+# "dropout": as "eval", but with dropout on.
+Mode = Literal["eval", "sample", "train", "dropout"]
 
 _NORMS_WITH_STATISTICS = nn.modules.batchnorm._NormBase
 
@@ -43,6 +45,15 @@ class Network:
             "eval": [],
             "sample": [*self._live_norms.values(), *self._recurrent],
             "train": [layer for layer in module.modules() if layer not in fixed_norms],
+            "dropout": [
+                *map(module.get_submodule, dropout_rates(module)),
+                # In eval mode, these take a fused path that skips their dropout layers.
+                *(
+                    part
+                    for part in module.modules()
+                    if isinstance(part, nn.TransformerEncoderLayer)
+                ),
+            ],
         }
         self._no_statistics = dict.fromkeys(self._own_statistics())
 
@@ -56,7 +67,7 @@ class Network:
     ) -> Tensor:
         """The outputs. In "eval", `statistics` stand in for the net's running statistics."""
         state: dict[str, Any] = self.state(weights)
-        state.update(statistics or (self._no_statistics if mode != "eval" else {}))
+        state.update(statistics or (self._no_statistics if mode in ("sample", "train") else {}))
         args, kwargs = ((), x) if isinstance(x, dict) else ((x,), {})
         silenced = {layer: layer.dropout for layer in self._recurrent if mode == "sample"}
         try:

@@ -19,7 +19,7 @@ _FAMILIES = {"prior": priors, "likelihood": likelihoods}
 
 
 def record_model(bnn: BNN) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    tensors = nest("net", _tensors_of(bnn.net))
+    tensors = nest("net", tensors_of(bnn.net))
     example = bnn.schema.example
     if example is not None and (outputs := _outputs_for(bnn, example)) is not None:
         tensors["example_outputs"] = outputs
@@ -83,7 +83,7 @@ def restore_value(family: str, record: dict[str, Any]) -> Any:
     return getattr(_FAMILIES[family], record["type"])(**options)
 
 
-def _tensors_of(net: nn.Module) -> dict[str, Tensor]:
+def tensors_of(net: nn.Module) -> dict[str, Tensor]:
     persistent = net.state_dict().keys()
     buffers = {name: buffer for name, buffer in net.named_buffers() if name in persistent}
     return dict(net.named_parameters()) | buffers
@@ -101,7 +101,7 @@ def _layers_of(net: nn.Module) -> dict[str, str]:
 def _holding(net: nn.Module, stored: dict[str, Tensor], layers: dict[str, str]) -> nn.Module:
     """A copy of `net` with the stored tensors, in their dtypes and on its own device."""
     module = copy_of(net)
-    own = _tensors_of(module)
+    own = tensors_of(module)
     differences = [f"the net lacks {name}" for name in stored if name not in own]
     differences += [f"the file lacks {name}" for name in own if name not in stored]
     differences += [

@@ -1,0 +1,59 @@
+"""The running moments of weight snapshots, and the Gaussian that SWAG makes of them."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bnnkit.engine.memory import require_memory
+
+
+class SnapshotGaussian(NamedTuple):
+    """N(mean, diag(variance) / 2 + D'D / (2 (K - 1))) for the K rows of `deviations`.
+
+    Without deviations it is N(mean, diag(variance)).
+    """
+
+    mean: Tensor
+    variance: Tensor
+    deviations: Tensor
+
+    def draw(self, generator: torch.Generator) -> Tensor:
+        size, rank = len(self.mean), len(self.deviations)
+        noise = self.mean.new_empty(size + rank).normal_(generator=generator)
+        spread = self.variance.sqrt() * noise[:size]
+        if rank:
+            low_rank = noise[size:] @ self.deviations / math.sqrt(rank - 1)
+            spread = (spread + low_rank) / math.sqrt(2)
+        return self.mean + spread
+
+
+class Moments:
+    """Welford's updates, since mean square minus squared mean cancels in float32."""
+
+    def __init__(self, like: Tensor, rank: int) -> None:
+        require_memory(
+            (2 * rank + 4) * like.nbytes,  # the deviations are copied once, into the result
+            like.device,
+            f"SWAG of rank {rank} over {len(like):,} weights",
+            "Lower rank, or make fewer weights random.",
+        )
+        self.count = 0
+        self._mean, self._squares = torch.zeros_like(like), torch.zeros_like(like)
+        self._deviations: deque[Tensor] = deque(maxlen=rank)
+
+    def add(self, weights: Tensor) -> None:
+        self.count += 1
+        from_old_mean = weights - self._mean
+        self._mean += from_old_mean / self.count
+        from_new_mean = weights - self._mean
+        self._squares.addcmul_(from_old_mean, from_new_mean)
+        self._deviations.append(from_new_mean)
+
+    def gaussian(self) -> SnapshotGaussian:
+        """A copy, which later snapshots leave alone."""
+        mean, kept = self._mean.clone(), list(self._deviations)
+        deviations = torch.stack(kept) if kept else mean.new_empty(0, len(mean))
+        return SnapshotGaussian(mean, self._squares / self.count, deviations)
