@@ -25,7 +25,8 @@ class Cyclical:
     Attributes:
         cycles: All cycles, burn-in included. A verdict needs 20 after burn-in.
         epochs: Epochs per cycle.
-        explore: The share of a cycle, at its start, that runs without noise.
+        explore: The share of a cycle, at its start, that runs without noise. That helps to find
+            modes, but shrinks the weights, and the rest of the cycle must undo that.
         draws: Draws per cycle, spread over the last third of its noisy phase up to its last step.
         burn_in: Cycles that give no draws. None is a sixth of them.
 
@@ -35,7 +36,7 @@ class Cyclical:
 
     cycles: int
     epochs: int
-    explore: float = field(default=0.1, kw_only=True)
+    explore: float = field(default=0.0, kw_only=True)
     draws: int = field(default=1, kw_only=True)
     burn_in: int | None = field(default=None, kw_only=True)
 
