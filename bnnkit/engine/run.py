@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from bnnkit.checks import check_choice, check_count
 from bnnkit.data.batches import Augment, Minibatches
 from bnnkit.engine.layout import Layout
+from bnnkit.engine.notes import one_note
 from bnnkit.engine.runtime import Device, choose_device, choose_seed, seeded, threads
 from bnnkit.model.binding import bind
 from bnnkit.model.bnn import BNN, check_bnn
@@ -20,6 +21,7 @@ from bnnkit.model.network import Weights
 
 BatchSize = int | Literal["auto"] | None
 Compile = bool | Literal["auto"]
+Precision = Literal["fp32", "bf16"]
 
 _BATCH_SIZE = 128
 _STATISTICS_BATCHES = 50
@@ -35,6 +37,9 @@ class Run:
     generator: torch.Generator
     vectorise: bool
     settings: dict[str, Any]  # for the record: plain JSON values
+    threads: int  # the caller's number of torch threads
+    compile: Compile
+    precision: Precision
 
     @property
     def num_rows(self) -> int:
@@ -68,10 +73,12 @@ def start_run(
     device: Device | None = None,
     compile: Compile = "auto",
     augment: Augment | None = None,
+    precision: Precision = "fp32",
 ) -> Iterator[Run]:
     """Check the data against the model, and seed everything until the block ends."""
     check_bnn(bnn)
     check_choice("compile", compile, ("auto", True, False))
+    check_choice("precision", precision, ("fp32", "bf16"))
     if augment is not None and not callable(augment):
         raise TypeError(f"augment must be a function of (x, generator), got {augment!r}.")
     if batch_size == "auto":
@@ -91,8 +98,10 @@ def start_run(
             "seed": seed,
             "device": str(device),
             "augment": augment and getattr(augment, "__name__", repr(augment)),
+            "precision": precision,
         }
-        with threads(1 if is_small else torch.get_num_threads()):
+        callers_threads = torch.get_num_threads()
+        with threads(1 if is_small else callers_threads), one_note():
             yield Run(
                 bnn,
                 Layout({name: site.shape for name, site in bnn.sites.items()}),
@@ -100,4 +109,7 @@ def start_run(
                 generator,
                 vectorise=compile is not False and not has_convolutions,
                 settings=settings,
+                threads=callers_threads,
+                compile=compile,
+                precision=precision,
             )
