@@ -65,6 +65,8 @@ def assemble(module: nn.Module, sites: dict[str, Site], likelihood: Likelihood) 
     for layer in module.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             layer.sparse = False  # the prior makes every gradient dense
+        if isinstance(layer, nn.TransformerEncoder):
+            layer.use_nested_tensor = False  # they warn, and zero the padding only in prediction
     padding = {name: s.padding_row for name, s in sites.items() if s.padding_row is not None}
     network = Network(module, sites, padding)
     if isinstance(likelihood, likelihoods.Gaussian) and likelihood.std is None:
