@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.batches import Batch
+from bnnkit.engine.dense import find_kernel
 from bnnkit.engine.gradient import Gradient
 from bnnkit.engine.run import Run
 from bnnkit.model.network import Mode
@@ -15,8 +16,9 @@ from bnnkit.model.site import Site
 class JointGradient:
     """∇ of (N / B) Σ log p(y | x, w) + log p(w) at `position`, a [chains, weights] buffer."""
 
-    def __init__(self, run: Run, position: Tensor, mode: Mode = "sample") -> None:
-        self.likelihood = Gradient(
+    def __init__(self, run: Run, position: Tensor, mode: Mode = "sample", steps: int = 0) -> None:
+        """`steps` is the length of the run, which decides whether compiling will repay."""
+        self.likelihood = find_kernel(run, position, mode, steps) or Gradient(
             lambda weights, batch: run.bnn.log_likelihood(weights, *batch, mode),
             run.layout,
             position,

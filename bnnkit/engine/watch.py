@@ -30,12 +30,16 @@ class Watch:
     def look(self, position: Tensor) -> None:
         """Raise `DivergenceError` if a value since the last look, or a weight, is not finite."""
         values, self._values = self._values, []
-        if values:
-            failed = (~torch.stack(values).isfinite()).nonzero()
-            if len(failed):
-                offset, chain = failed[0].tolist()
-                step = self.step - len(values) + offset
-                raise self.error(chain, f"its {self._what} is not finite", step)
+        self.step -= len(values)
+        self.look_at(torch.stack(values) if values else position.new_empty(0, 1), position)
+
+    def look_at(self, values: Tensor, position: Tensor) -> None:
+        """Count a block of steps and look at once. `values` is [steps, chains]."""
+        first, self.step = self.step, self.step + len(values)
+        failed = (~values.isfinite()).nonzero()
+        if len(failed):
+            offset, chain = failed[0].tolist()
+            raise self.error(chain, f"its {self._what} is not finite", first + offset)
         self.require(position.sum(-1).isfinite(), "its weights are not finite")
 
     def require(self, healthy: Tensor, problem: str) -> None:

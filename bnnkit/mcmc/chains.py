@@ -1,7 +1,8 @@
 """The sampler's loop: warm up, follow the schedule, tune while burning in, keep the draws."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,125 +13,183 @@ from bnnkit.engine.joint import JointGradient
 from bnnkit.engine.run import Run
 from bnnkit.engine.watch import Watch
 from bnnkit.errors import DivergenceError
-from bnnkit.mcmc.defaults import window_steps
-from bnnkit.mcmc.integrator import Langevin
+from bnnkit.mcmc import defaults
+from bnnkit.mcmc.integrator import NativeLangevin, langevin_for
+from bnnkit.mcmc.metropolis import Metropolis
 from bnnkit.mcmc.recording import Recorder
 from bnnkit.mcmc.tuning import Tuner
-from bnnkit.schedules import Step
+from bnnkit.schedules import Cyclical, Schedule, Step
 
 _MOST_RETRIES = 8
 _RUNAWAY = 1e3  # kinetic energy, as a multiple of all the energy that a chain started with
+_OBSERVATIONS = 16  # between two tunings
+_WORK_PER_BLOCK = 1e10  # rows × weights × steps between two looks at the chains: under a second
+_PROFILE_BINS = 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The options of a run. `lr` and `mass` are tuned where they are None."""
+
+    schedule: Schedule
+    temperature: float
+    momentum: float
+    refresh: int
+    lr: float | None
+    mass: Tensor | None
+    metropolis: bool
 
 
 class Chains:
-    """All chains of one run. `lr` and `mass` are tuned where they are None."""
+    """All chains of one run. They move in blocks of steps, between which they are looked at."""
 
-    def __init__(
-        self,
-        run: Run,
-        position: Tensor,
-        *,
-        temperature: float,
-        momentum: float,
-        refresh: int,
-        lr: float | None,
-        mass: Tensor | None,
-        exposure: float,
-        draws: int,
-    ) -> None:
-        self.store = DrawStore(run, len(position), draws)
-        self.gradient = JointGradient(run, position)
-        self._run, self._temperature = run, temperature
-        self._langevin = Langevin(
-            position, self.gradient.add_to, run.generator, decay=momentum, refresh=refresh
-        )
+    def __init__(self, run: Run, position: Tensor, gradient: JointGradient, plan: Plan) -> None:
+        self._run, self._plan = run, plan
+        self.store = DrawStore(run, len(position), plan.schedule.total_draws)
+        self._langevin = langevin_for(run, position, gradient)
+        self._metropolis = Metropolis(run, self._langevin) if plan.metropolis else None
         self.recorder = Recorder(run, self._langevin)
-        self._tuner = Tuner(run, self._langevin, temperature, exposure)
-        self._batches = run.batches.endless(len(position))
-        self._tunes_step, self._tunes_mass = lr is None, mass is None
-        self.mass = position.new_ones(len(run.bnn.sites)) if mass is None else mass
-        self._h = math.inf if lr is None else math.sqrt(lr / run.num_rows)
-        self._retries = 0
-        self._is_tuning_due = True
+        exposure = defaults.exposure(plan.schedule, run.batches.per_epoch, plan.momentum)
+        self.tuner = Tuner(run, self._langevin, plan.temperature, exposure)
+        self._h = math.inf if plan.lr is None else math.sqrt(plan.lr / run.num_rows)
+        self._retries, self._is_tuning_due, self._was_noisy = 0, True, True
+        self._cycle_values: list[Tensor] = []
         fix = "Lower lr, or leave it out to have it tuned."
-        if lr is None:
+        if plan.lr is None:
             fix = "Pass a small lr, or scale the inputs and the targets to about 1."
         self._watch = Watch("log-likelihood", fix)
         self._energy = self._starting_energy()
-        self._tuner.observe()
+        self._longest_block = 50
+        if isinstance(self._langevin, NativeLangevin):
+            work = run.batches.batch_size * position.numel()
+            self._longest_block = min(2000, math.ceil(_WORK_PER_BLOCK / work))
+        self.tuner.observe()
 
     @property
     def lr(self) -> float:
-        return self._h**2 * self._run.num_rows
+        scale = 1.0 if self._metropolis is None else self._metropolis.scale
+        return (scale * self._h) ** 2 * self._run.num_rows
+
+    @property
+    def mass(self) -> Tensor:
+        return self._langevin.mass
 
     def warm_up(self, windows: list[int], bar: Any) -> None:
         """Fall towards the posterior at a constant step, tuning often, with high friction."""
-        decay, refresh = self._langevin.decay, self._langevin.refresh
-        self._langevin.refresh = 1
         for length in windows:
-            self._langevin.decay = min(decay, 1 - 3 / length)
-            self.follow(window_steps(length), bar, observe_every=max(2, length // 10))
-        self._langevin.decay, self._langevin.refresh = decay, refresh
+            self._langevin.decay = min(self._plan.momentum, 1 - 3 / length)
+            steps = (Step(1.0, True, False, t == length - 1, True) for t in range(length))
+            self._follow(steps, length, bar, is_corrected=False)
 
-    def follow(self, steps: Iterable[Step], bar: Any, *, observe_every: int) -> None:
-        was_noisy = True
-        for step in steps:
+    def sample(self, steps: Iterable[Step], bar: Any) -> None:
+        langevin, schedule = self._langevin, self._plan.schedule
+        langevin.decay, langevin.refresh = self._plan.momentum, self._plan.refresh
+        # Cycles start on an epoch.
+        langevin.batches = self._run.batches.endless(len(langevin.position))
+        langevin.steps += -langevin.steps % self._run.batches.per_epoch
+        epochs = schedule.epochs if isinstance(schedule, Cyclical) else schedule.burn_in or 0
+        self._follow(steps, epochs * self._run.batches.per_epoch, bar, is_corrected=True)
+
+    def _follow(self, steps: Iterable[Step], stretch: int, bar: Any, *, is_corrected: bool) -> None:
+        """`stretch` is the number of steps between two tunings."""
+        tuning_block = min(self._longest_block, max(2, stretch // _OBSERVATIONS))
+        for block in _blocks(steps, tuning_block, self._longest_block):
             if self._is_tuning_due:
                 self._tune()
-            if step.noisy and not was_noisy:
-                self._langevin.redraw(self._temperature)
-            was_noisy = step.noisy
             try:
-                self._take(step, observe_every)
+                self._take(block, is_corrected)
             except DivergenceError:
-                if not (step.burning_in and self._tunes_step and self._retries < _MOST_RETRIES):
+                can_retry = self._plan.lr is None and self._retries < _MOST_RETRIES
+                if not (block[0].burning_in and can_retry):
                     raise
                 self._go_back()
-            bar.update()
+            self._after(block[-1])
+            bar.update(len(block))
 
-    def _take(self, step: Step, observe_every: int) -> None:
-        h = self._h * math.sqrt(step.lr_factor)
-        value = self._langevin.step(next(self._batches), h, self._temperature * step.noisy)
-        if self._watch.add(value) or step.keep or step.ends_cycle:
-            self._check()
-        if step.keep:
-            self._watch.require(self.recorder.record().isfinite(), "its potential is not finite")
-            self.store.add(self._langevin.position)
-        elif step.burning_in and (self._tunes_step or self._tunes_mass):
-            if step.ends_cycle or self._watch.step % observe_every == 0:
-                self._tuner.observe()
-            self._is_tuning_due = step.ends_cycle
-
-    def _check(self) -> None:
-        self._watch.look(self._langevin.position)
+    def _take(self, block: list[Step], is_corrected: bool) -> None:
+        first, langevin, temperature = block[0], self._langevin, self._plan.temperature
+        if first.noisy and not self._was_noisy:
+            langevin.redraw(temperature)
+        self._was_noisy = first.noisy
+        sizes = [self._h * math.sqrt(step.lr_factor) for step in block]
+        if self._metropolis is not None and is_corrected and first.noisy:
+            adapting = first.burning_in and self._plan.lr is None
+            values = self._metropolis.advance(sizes, temperature, adapting)
+        else:
+            values = langevin.advance(sizes, temperature * first.noisy)
+        self._watch.look_at(values, langevin.position)
         # With bounded gradients, as under tanh and a Laplace prior, a runaway stays finite.
-        kinetic = self._langevin.whitened_momentum().square().sum(1) / 2
+        kinetic = langevin.whitened_momentum().square().sum(1) / 2
         self._watch.require(kinetic < _RUNAWAY * self._energy, "its energy has run away")
+        if isinstance(self._plan.schedule, Cyclical) and not first.burning_in:
+            self._cycle_values.append(values)
+
+    def _after(self, step: Step) -> None:
+        if step.burning_in and (self._plan.lr is None or self._plan.mass is None):
+            self.tuner.observe()
+            self._is_tuning_due = step.ends_cycle
+        if step.keep:
+            record = self.recorder.record()
+            self._watch.require(record["potential"].isfinite(), "its potential is not finite")
+            self.store.add(self._langevin.position)
+        if self._metropolis is not None and (step.keep or step.burning_in):
+            rate = self._metropolis.take_rate()
+            if step.keep:
+                record["acceptance"] = rate
+        if step.ends_cycle and self._cycle_values:
+            profile = _profile(torch.cat(self._cycle_values), self._run.batches.per_epoch)
+            self._cycle_values = []
+            for record in self.recorder.records[-self._plan.schedule.draws_per_cycle :]:
+                record["cycle_log_likelihood"] = profile
 
     def _tune(self) -> None:
-        self._is_tuning_due = False
-        if self._tunes_mass:
-            mass = self._tuner.mass()
-            self.mass = mass if self._tunes_step else mass.clamp(min=1)  # a given lr is a bound
-        self._langevin.set_mass(self._run.layout.spread(self.mass))
-        if self._tunes_step:
-            self._h = min(self._tuner.step_size(self.mass) / 2**self._retries, 3 * self._h)
-        self._safe_position = self._langevin.position.clone()
-        self._langevin.redraw(self._temperature)
-        self._tuner.forget()
+        plan, langevin = self._plan, self._langevin
+        mass = self.tuner.mass() if plan.mass is None else plan.mass
+        if plan.mass is None and plan.lr is not None:
+            mass = mass.clamp(min=1)  # A given lr is a bound.
+        langevin.set_mass(mass)
+        if plan.lr is None:
+            self._h = min(self.tuner.step_size() / 2**self._retries, 3 * self._h)
+        self._safe_position, self._is_tuning_due = langevin.position.clone(), False
+        langevin.redraw(plan.temperature)
+        self.tuner.forget()
 
     def _go_back(self) -> None:
         self._retries += 1
         self._h /= 2
         self._langevin.position.copy_(self._safe_position)
-        self._langevin.redraw(self._temperature)
-        self._tuner.forget()
-        self._tuner.observe()
+        self._langevin.redraw(self._plan.temperature)
+        self.tuner.forget()
 
     def _starting_energy(self) -> Tensor:
-        position, batch = self._langevin.position, next(self._batches)
-        value = self.gradient.add_to(torch.zeros_like(position), batch, 1.0)
+        langevin, run = self._langevin, self._run
+        position = langevin.position
+        value = langevin.add_gradient(torch.zeros_like(position), next(langevin.batches), 1.0)
         self._watch.require(value.isfinite(), "its log-likelihood is not finite at the start")
-        log_prior = self._run.bnn.log_prior(self._run.layout.views(position))
-        potential = value.abs() * self._run.batches.per_epoch + log_prior.abs()
-        return potential + position.shape[1] * max(1.0, self._temperature)
+        log_prior = run.bnn.log_prior(run.layout.views(position))
+        potential = value.abs() * run.batches.per_epoch + log_prior.abs()
+        return potential + position.shape[1] * max(1.0, self._plan.temperature)
+
+
+def _blocks(steps: Iterable[Step], while_tuning: int, later: int) -> Iterator[list[Step]]:
+    """Runs of steps of one phase, in which only the last can be a draw or end a cycle."""
+    block: list[Step] = []
+    for step in steps:
+        if block and step.noisy != block[0].noisy:
+            yield block
+            block = []
+        block.append(step)
+        if (
+            step.keep
+            or step.ends_cycle
+            or len(block) == (while_tuning if step.burning_in else later)
+        ):
+            yield block
+            block = []
+
+
+def _profile(values: Tensor, per_epoch: int) -> Tensor:
+    """The mean log-likelihood of all rows in each part of a cycle, from that of its batches."""
+    epochs = values.double().unflatten(0, (-1, per_epoch)).sum(1)
+    parts = epochs.tensor_split(min(_PROFILE_BINS, len(epochs)))
+    return torch.stack([part.mean(0) for part in parts], dim=1)

@@ -1,9 +1,8 @@
 """Settings that follow from the size of the problem, before anything is measured."""
 
 import dataclasses
-from collections.abc import Iterator
 
-from bnnkit.schedules import Constant, Cyclical, Schedule, Step
+from bnnkit.schedules import Constant, Cyclical, Schedule
 
 _STEPS_PER_CYCLE = 1000
 _FEWEST_EPOCHS = 5
@@ -37,10 +36,6 @@ def warm_up_windows(total_steps: int) -> list[int]:
     while len(windows) > 4 and sum(windows) > total_steps / 2:
         windows.pop()
     return windows
-
-
-def window_steps(length: int) -> Iterator[Step]:
-    return (Step(1.0, True, False, t == length - 1, True) for t in range(length))
 
 
 def exposure(schedule: Schedule, per_epoch: int, momentum: float) -> float:

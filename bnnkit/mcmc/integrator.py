@@ -2,12 +2,27 @@
 
 import math
 import random
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bnnkit.data.batches import ArrayRows
 from bnnkit.engine.gradient import AddGradient
+from bnnkit.engine.joint import JointGradient
+from bnnkit.engine.layout import Layout
+from bnnkit.engine.run import Run
+from bnnkit.native.kernel import Kernel, knows_priors
+
+
+class Move(NamedTuple):
+    """m ← decay m + spread sqrt(M) ξ + kick ∇ log p(w), then w ← w + drift m / M."""
+
+    decay: float
+    spread: float
+    kick: float
+    drift: float
 
 
 class Langevin:
@@ -19,7 +34,7 @@ class Langevin:
         B: m ← m + (h / 2) ∇ log p(w)
         A: w ← w + h m / M
 
-    A step's closing B shares its gradient with the next one's opening B, so `step` does B O B A.
+    A step's closing B shares its gradient with the next one's opening B, so a `Move` is B O B A.
     With a = 0 this is SGLD, and it is SGHMC with the step size h sqrt((1 + a) / 2).
 
     O alone preserves the target, so with `refresh` = k it is done once for about k steps. The gaps
@@ -29,57 +44,96 @@ class Langevin:
     def __init__(
         self,
         position: Tensor,
+        layout: Layout,
         add_gradient: AddGradient,
+        batches: Iterator[Any],
         generator: torch.Generator,
-        *,
-        decay: float,
-        refresh: int = 1,
     ) -> None:
-        self.position = position
-        self.momentum = torch.zeros_like(position)
-        self.add_gradient = add_gradient
-        self.decay = decay
-        self.refresh = refresh
-        self.set_mass(position.new_ones(position.shape[1]))
-        self._generator = generator
-        self._gaps = random.Random(generator.initial_seed())
-        self._noise = torch.empty_like(position)
-        self._gap = self._since_refresh = 0
-        self._owed = 0.0  # the closing B of the last step
+        self.position, self.momentum = position, torch.zeros_like(position)
+        self.add_gradient, self.batches, self.generator = add_gradient, batches, generator
+        self.decay, self.refresh = 0.0, 1
+        self.steps = 0  # taken on `batches`
+        self.owed = 0.0  # the closing B of the last step
+        self._layout, self._noise = layout, torch.empty_like(position)
+        self.set_mass(position.new_ones(len(layout.sizes)))
 
     def set_mass(self, mass: Tensor) -> None:
-        """Follow this with `redraw`: the old momentum does not suit the new mass."""
-        self.root_mass, self._inverse_mass = mass.sqrt(), mass.reciprocal()
+        """One mass per tensor. Follow this with `redraw`: the old momentum does not suit it."""
+        self.mass, each = mass, self._layout.spread(mass)
+        self.root_mass, self.inverse_mass = each.sqrt(), each.reciprocal()
 
     def redraw(self, temperature: float) -> None:
         self.momentum.zero_()
-        self._thermalise(0.0, temperature)
-        self._owed = 0.0
+        self.thermalise(0.0, math.sqrt(temperature))
+        self.owed = 0.0
 
-    def step(self, batch: Any, h: float, temperature: float) -> Tensor:
-        self._since_refresh += 1
-        if self._since_refresh >= self._gap:
-            decay = self.decay**self._since_refresh
-            self._thermalise(decay, temperature)
-            self._owed *= decay
-            self._gap, self._since_refresh = self._next_gap(), 0
-        value = self.add_gradient(self.momentum, batch, self._owed + h / 2)
-        self.position.addcmul_(self.momentum, self._inverse_mass, value=h)
-        self._owed = h / 2
+    def advance(self, step_sizes: Sequence[float], temperature: float) -> Tensor:
+        """One step of each size. Returns the batches' log-likelihoods as [steps, chains]."""
+        moves = []
+        gaps = random.Random(self.generator.initial_seed() + self.steps)
+        half, last = self.refresh // 2, len(step_sizes) - 1
+        gap = waited = 0
+        for place, h in enumerate(step_sizes):
+            waited += 1
+            decay = 1.0
+            if waited >= gap or place == last:
+                decay, waited = self.decay**waited, 0
+                gap = self.refresh + gaps.randint(-half, half) if half else 1
+            spread = math.sqrt((1 - decay * decay) * temperature)
+            moves.append(Move(decay, spread, decay * self.owed + h / 2, h))
+            self.owed = h / 2
+        return self.apply(moves)
+
+    def apply(self, moves: Sequence[Move]) -> Tensor:
+        self.steps += len(moves)
+        return torch.stack([self.move(move, next(self.batches)) for move in moves])
+
+    def move(self, move: Move, batch: Any) -> Tensor:
+        if move.decay != 1:
+            self.thermalise(move.decay, move.spread)
+        value = self.add_gradient(self.momentum, batch, move.kick)
+        self.position.addcmul_(self.momentum, self.inverse_mass, value=move.drift)
         return value
+
+    def thermalise(self, decay: float, spread: float) -> None:
+        self.momentum.mul_(decay)
+        if spread:
+            self._noise.normal_(generator=self.generator)
+            self.momentum.addcmul_(self._noise, self.root_mass, value=spread)
 
     def whitened_momentum(self, gradient: Tensor | None = None) -> Tensor:
         """m / sqrt(M), which is N(0, T) once the `gradient` at this position closes the step."""
-        momentum = self.momentum if gradient is None else self.momentum + self._owed * gradient
+        momentum = self.momentum if gradient is None else self.momentum + self.owed * gradient
         return momentum / self.root_mass
 
-    def _thermalise(self, decay: float, temperature: float) -> None:
-        self.momentum.mul_(decay)
-        if temperature:
-            self._noise.normal_(generator=self._generator)
-            scale = math.sqrt((1 - decay**2) * temperature)
-            self.momentum.addcmul_(self._noise, self.root_mass, value=scale)
 
-    def _next_gap(self) -> int:
-        half = self.refresh // 2
-        return self._gaps.randint(self.refresh - half, self.refresh + half) if half else 1
+class NativeLangevin(Langevin):
+    """The same moves in the C++ kernel, which draws its own batches and noise."""
+
+    kernel: Kernel
+    rows: ArrayRows
+    per_epoch: int
+
+    def apply(self, moves: Sequence[Move]) -> Tensor:
+        first, self.steps = self.steps, self.steps + len(moves)
+        return self.kernel.advance(
+            self.momentum,
+            self.mass.tolist(),
+            moves,
+            self.rows,
+            per_epoch=self.per_epoch,
+            first=first,
+            seed=self.generator.initial_seed(),
+        )
+
+
+def langevin_for(run: Run, position: Tensor, gradient: JointGradient) -> Langevin:
+    """In the kernel if the whole step can be there, else with torch around the gradient."""
+    batches, kernel = run.batches, gradient.likelihood
+    arguments = position, run.layout, gradient.add_to, batches.endless(len(position)), run.generator
+    is_plain = batches.augment is None and knows_priors(run.bnn)
+    if not (is_plain and isinstance(kernel, Kernel) and isinstance(batches.rows, ArrayRows)):
+        return Langevin(*arguments)
+    native = NativeLangevin(*arguments)
+    native.kernel, native.rows, native.per_epoch = kernel, batches.rows, batches.per_epoch
+    return native

@@ -7,17 +7,16 @@ from torch import Tensor
 
 from bnnkit.checks import check_count, check_fraction, check_positive, listed
 from bnnkit.data.batches import Augment
+from bnnkit.engine.joint import JointGradient
 from bnnkit.engine.progress import progress_bar
 from bnnkit.engine.run import BatchSize, Compile, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.mcmc import defaults
-from bnnkit.mcmc.chains import Chains
+from bnnkit.mcmc.chains import Chains, Plan
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points
 from bnnkit.schedules import Schedule, check_schedule
-
-_OBSERVATIONS_PER_CYCLE = 30
 
 
 def sgmcmc(
@@ -31,6 +30,7 @@ def sgmcmc(
     momentum: float | None = None,
     mass: Mapping[str, float] | float | None = None,
     refresh: int | None = None,
+    metropolis: bool = False,
     init: Init = "fresh",
     batch_size: BatchSize = "auto",
     augment: Augment | None = None,
@@ -51,6 +51,7 @@ def sgmcmc(
         momentum: The share of the momentum that survives a step. 0 is SGLD.
         mass: The preconditioner, as {site name: mass} or one number. It divides lr.
         refresh: Steps between two injections of noise, on average.
+        metropolis: Correct each trajectory by Metropolis-Hastings, which removes the step's bias.
         init: "fresh" for dispersed starts, "net" for the net's own weights, or a Posterior.
         batch_size: The most rows in a batch. None: all. "auto": 128, or a DataLoader's own.
         augment: A function of (x, generator) that runs on each batch.
@@ -79,22 +80,14 @@ def sgmcmc(
         if momentum is None:
             momentum = defaults.default_momentum(schedule, per_epoch)
         refresh = refresh or defaults.default_refresh(chains * run.layout.size, momentum)
-        runner = Chains(
-            run,
-            starting_points(run, init, chains),
-            temperature=temperature,
-            momentum=momentum,
-            refresh=refresh,
-            lr=lr,
-            mass=_masses(run, mass),
-            exposure=defaults.exposure(schedule, per_epoch, momentum),
-            draws=schedule.total_draws,
-        )
+        plan = Plan(schedule, temperature, momentum, refresh, lr, _masses(run, mass), metropolis)
+        position = starting_points(run, init, chains)
+        gradient = JointGradient(run, position, steps=total)
+        runner = Chains(run, position, gradient, plan)
         windows = defaults.warm_up_windows(total) if lr is None else []
         with progress_bar(total + sum(windows), f"Sampling {chains} chains", progress) as bar:
             runner.warm_up(windows, bar)
-            every = max(10, schedule.epochs * per_epoch // _OBSERVATIONS_PER_CYCLE)
-            runner.follow(steps, bar, observe_every=every)
+            runner.sample(steps, bar)
     settings = {
         "chains": chains,
         "temperature": temperature,
@@ -103,8 +96,9 @@ def sgmcmc(
         "momentum": momentum,
         "mass": dict(zip(run.bnn.sites, runner.mass.tolist(), strict=True)),
         "refresh": refresh,
+        "metropolis": metropolis,
         "init": describe_init(init),
-        "gradient": runner.gradient.likelihood.describe(),
+        "gradient": gradient.likelihood.describe(),
     }
     return Samples.of_run(
         run.bnn,

@@ -68,8 +68,9 @@ class Tuner:
         sizes = log_mass.new_tensor(self._run.layout.sizes)
         return (log_mass - log_mass @ sizes / sizes.sum()).exp().to(self._origin.dtype)
 
-    def step_size(self, mass: Tensor) -> float:
+    def step_size(self) -> float:
         """The longest step that is stable, and that leaves the draws at the right temperature."""
+        mass = self._chains.mass
         prior = (_PRIOR_STIFFNESS / (mass * self._prior_std**2)).max()
         curvature = max(self._curvature(), float(prior))
         limits = [min(_STIFFNESS, _STIFFNESS_AT_DRAWS / self._exposure) / curvature]

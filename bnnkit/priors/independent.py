@@ -84,11 +84,16 @@ class StudentT(Prior):
     def _unit_scale(self) -> float:
         return math.sqrt((self.df - 2) / self.df) if self.df > 2 else 1.0
 
+    @property
+    def width(self) -> float:
+        """The density of z falls as a power of 1 + z² / width."""
+        return self.df * self._unit_scale**2
+
     def spread(self, default: float) -> float:
         return super().spread(default if self.scale is None else self.scale / self._unit_scale)
 
     def log_prob(self, z: Tensor) -> Tensor:
-        width = self.df * self._unit_scale**2
+        width = self.width
         half = (self.df + 1) / 2
         constant = math.lgamma(half) - math.lgamma(self.df / 2) - 0.5 * math.log(math.pi * width)
         return constant - half * torch.log1p(z.square() / width)
@@ -98,7 +103,7 @@ class StudentT(Prior):
         return law.sample(like.shape)
 
     def scorer(self, std: Tensor) -> AddScore:
-        width = self.df * (self._unit_scale * std) ** 2
+        width = self.width * std**2
         return lambda out, deviation, alpha: out.addcdiv_(
             deviation, torch.addcmul(width, deviation, deviation), value=-alpha * (self.df + 1)
         )

@@ -1,0 +1,34 @@
+"""Decide whether the C++ kernel takes over a run."""
+
+import torch
+from torch import Tensor
+
+from bnnkit.engine.notes import note_uncompiled
+from bnnkit.engine.run import Run
+from bnnkit.model.network import Mode
+from bnnkit.native.build import BuildError
+from bnnkit.native.kernel import Kernel, knows_likelihood
+from bnnkit.native.recognition import dense_stack
+
+_STEPS_THAT_REPAY = 2000  # over all chains
+_MOST_WEIGHTS = 1_000_000  # Larger products outgrow the cache, and BLAS blocks them better.
+
+
+def find_kernel(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel | None:
+    """The kernel for a run of `steps` steps, if it can run this model and will repay its build."""
+    bnn = run.bnn
+    is_wanted = run.compile is True or (
+        run.compile == "auto" and steps * len(position) >= _STEPS_THAT_REPAY
+    )
+    is_suited = (bnn.device.type, bnn.dtype, run.precision) == ("cpu", torch.float32, "fp32")
+    if not (is_wanted and is_suited and knows_likelihood(bnn) and run.layout.size <= _MOST_WEIGHTS):
+        return None
+    x = next(run.batches.in_order()).x
+    stack = dense_stack(bnn.network, bnn.net_weights(), x, mode) if isinstance(x, Tensor) else None
+    if stack is None:
+        return None
+    try:
+        return Kernel(bnn, stack, position, run.threads)
+    except BuildError as error:
+        note_uncompiled(str(error))
+        return None

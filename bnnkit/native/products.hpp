@@ -1,0 +1,85 @@
+// Matrix products, for sizes at which a BLAS call would cost more than its arithmetic.
+
+// C += A B. Rows of B are contiguous and may be read to the end of their last vector.
+struct Product {
+  const float* a;
+  int64_t a_row, a_column;  // strides
+  const float* b;
+  int64_t b_row;
+  float* c;
+  int64_t c_row;
+};
+
+constexpr int MOST_VECTORS = LANES == 16 ? 4 : 2;  // times six rows: what the registers hold
+constexpr int64_t DEPTH = 112;                     // rows of B that stay in the first cache
+
+template <int ROWS, int VECTORS>
+static void multiply_block(const Product& p, int64_t depth, int64_t columns) {
+  Vec total[ROWS][VECTORS] = {};
+  const float *a = p.a, *b = p.b;
+  const int64_t a_row = p.a_row, a_column = p.a_column, b_row = p.b_row;
+  for (int64_t k = 0; k < depth; ++k, a += a_column, b += b_row) {
+    Vec right[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; ++v) right[v] = load(b + v * LANES);
+    UNROLL for (int r = 0; r < ROWS; ++r)
+      UNROLL for (int v = 0; v < VECTORS; ++v) total[r][v] += a[r * a_row] * right[v];
+  }
+  float* c = p.c;
+  const int64_t c_row = p.c_row, last = columns - (VECTORS - 1) * LANES;
+  Vec tails[ROWS];
+  UNROLL for (int r = 0; r < ROWS; ++r) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      float* at = c + r * c_row + v * LANES;
+      if (v < VECTORS - 1 || last == LANES) store(at, load(at) + total[r][v]);
+    }
+    tails[r] = total[r][VECTORS - 1];
+  }
+  if (last < LANES)
+    for (int r = 0; r < ROWS; ++r)
+      for (int i = 0; i < last; ++i) c[r * c_row + (VECTORS - 1) * LANES + i] += tails[r][i];
+}
+
+template <int VECTORS = MOST_VECTORS>
+static void multiply_panel(Product p, int64_t rows, int64_t depth, int64_t columns) {
+  if constexpr (VECTORS > 1)
+    if (whole_vectors(columns) < VECTORS) return multiply_panel<VECTORS - 1>(p, rows, depth, columns);
+  while (rows) {
+    int done = rows >= 6 ? 6 : rows >= 2 ? 2 : 1;
+    if (done == 6) multiply_block<6, VECTORS>(p, depth, columns);
+    else if (done == 2) multiply_block<2, VECTORS>(p, depth, columns);
+    else multiply_block<1, VECTORS>(p, depth, columns);
+    p.a += done * p.a_row, p.c += done * p.c_row, rows -= done;
+  }
+}
+
+static void multiply(const Product& p, int64_t rows, int64_t depth, int64_t columns) {
+  const int64_t width = MOST_VECTORS * LANES, passes = (depth + DEPTH - 1) / DEPTH;
+  const int64_t stretch = (depth + passes - 1) / passes;
+  for (int64_t k = 0; k < depth; k += stretch)
+    for (int64_t j = 0; j < columns; j += width) {
+      Product part = p;
+      part.a += k * p.a_column, part.b += k * p.b_row + j, part.c += j;
+      multiply_panel(part, rows, std::min(stretch, depth - k), std::min(width, columns - j));
+    }
+}
+
+// C += A B', where rows of A and B hold `vectors` whole vectors, `stride` floats apart.
+static void multiply_rows(const float* a, int64_t a_rows, const float* b, int64_t b_rows,
+                          int64_t stride, int64_t vectors, float* c) {
+  constexpr int ROWS = LANES / 4;
+  for (int64_t i = 0; i < a_rows; i += ROWS)
+    for (int64_t j = 0; j < b_rows; j += 4) {  // Rows past the end are read, then dropped.
+      Vec total[LANES] = {};
+      for (int64_t v = 0; v < vectors * LANES; v += LANES)
+        UNROLL for (int r = 0; r < ROWS; ++r)
+          UNROLL for (int s = 0; s < 4; ++s)
+            total[4 * r + s] += load(a + (i + r) * stride + v) * load(b + (j + s) * stride + v);
+      float sums[LANES];
+      store(sums, sum_each(total));
+      for (int r = 0; r < ROWS && i + r < a_rows; ++r) {
+        float* at = c + (i + r) * b_rows + j;
+        if (j + 4 <= b_rows) UNROLL for (int s = 0; s < 4; ++s) at[s] += sums[4 * r + s];
+        else for (int s = 0; j + s < b_rows; ++s) at[s] += sums[4 * r + s];
+      }
+    }
+}
