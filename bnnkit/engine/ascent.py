@@ -47,6 +47,9 @@ class Adam:
             maximize=True,
         )
 
+    def drop_negligible(self) -> None:
+        _drop_negligible(self.position, *self._moments[0])
+
 
 class SGD:
     def __init__(self, position: Tensor, momentum: float) -> None:
@@ -57,6 +60,15 @@ class SGD:
     def step(self, gradient: Tensor, lr: float) -> None:
         torch.add(gradient, self._velocity, alpha=self._momentum, out=self._velocity)
         self.position.add_(self._velocity, alpha=lr)
+
+    def drop_negligible(self) -> None:
+        _drop_negligible(self.position, self._velocity)
+
+
+def _drop_negligible(*tensors: Tensor) -> None:
+    """What no data pulls on decays into denormal numbers, on which a CPU is very slow."""
+    for tensor in tensors:
+        tensor.masked_fill_(tensor.abs() < 1e-12, 0.0)
 
 
 def ascend(

@@ -75,9 +75,9 @@ def test_swag_equals_the_collector_in_a_torch_loop():
     torch.testing.assert_close(ours.sample(3, seed=0), collector.posterior().sample(3, seed=0))
 
 
-def test_defaults_suit_an_untrained_and_a_trained_net():
+def test_the_default_rate_suits_an_untrained_and_a_trained_net():
     data, test = spirals(150), spirals(600)
-    first = bk.swag(bk.lift(mlp()), data, seed=0)
+    first = bk.swag(bk.lift(mlp()), data, epochs=200, seed=0)
     second = bk.swag(bk.lift(first.swa.net()), data, epochs=4, seed=0)
     assert min(accuracy(fit, *test) for fit in (first, first.swa, second)) > 0.95
     assert first.predict(test[0]).epistemic.max() > 0

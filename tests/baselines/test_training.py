@@ -123,6 +123,13 @@ def test_dropout_is_on_while_training(compile):
     assert torch.allclose(fit.weights["1.weight"].flatten(), exact, atol=0.08)
 
 
+def test_weights_that_no_data_pulls_on_end_at_zero_and_not_denormal():
+    x, y = line()
+    x[:, 0] = 0
+    fit = bk.train(linear_model(0.1, std=1.0), (x, y), epochs=400, optimizer="sgd", momentum=0.5)
+    assert fit.weights["weight"].flatten()[0] == 0
+
+
 def test_in_place_operations_change_nothing():
     net, x, y = example("in place")
     twin = copy.deepcopy(net)
