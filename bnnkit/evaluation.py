@@ -9,7 +9,6 @@ from bnnkit import metrics
 from bnnkit.data.arrays import is_pandas
 from bnnkit.data.labels import real_targets
 from bnnkit.metrics.classification import auroc
-from bnnkit.metrics.mixture import GaussianMixture
 from bnnkit.posterior.prediction import ClassPrediction, Prediction
 
 __all__ = ["evaluate"]
@@ -51,7 +50,7 @@ def _class_scores(
 def _regression_scores(
     prediction: Prediction, y: object, ood: Prediction | None
 ) -> dict[str, float]:
-    mixture = GaussianMixture(prediction.draws, prediction.noise)
+    mixture = prediction.mixture
     targets = real_targets(y, mixture.shape, prediction.columns)
     scores = {
         "rmse": metrics.rmse(mixture.mean(), targets),

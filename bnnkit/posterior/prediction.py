@@ -181,17 +181,17 @@ class RegressionPrediction(Prediction):
             _require(self.draws[piece].isfinite(), piece, "The net's output is not finite")
             sd = self.noise[piece]
             _require((sd > 0) & (sd < math.inf), piece, "The noise is not positive and finite")
-        self._mixture = GaussianMixture(self.draws, self.noise)
+        self.mixture = GaussianMixture(self.draws, self.noise)
 
     @cached_property
     def mean(self) -> Tensor:
         """The predictive mean, shaped like the net's output."""
-        return self._mixture.mean().to(self._dtype)
+        return self.mixture.mean().to(self._dtype)
 
     @cached_property
     def std(self) -> Tensor:
         """The predictive standard deviation: the spread of the draws and the noise together."""
-        return self._mixture.std().to(self._dtype)
+        return self.mixture.std().to(self._dtype)
 
     def interval(self, level: float = 0.9, noise: bool = True) -> tuple[Tensor, Tensor]:
         """The central interval (low, high) that holds a new y with probability `level`.
@@ -200,7 +200,7 @@ class RegressionPrediction(Prediction):
 
             low, high = prediction.interval(0.95)
         """
-        low, high = self._mixture.interval(check_level(level), noise=noise)
+        low, high = self.mixture.interval(check_level(level), noise=noise)
         return low.to(self._dtype), high.to(self._dtype)
 
     def to_frame(self, *, level: float = 0.9) -> "pd.DataFrame":
