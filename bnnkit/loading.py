@@ -7,12 +7,13 @@ from torch import nn
 from bnnkit.baselines import SWAG, Ensemble, MCDropout
 from bnnkit.calibration.calibrator import Calibrator
 from bnnkit.files import PathLike, read_stored, unnest
+from bnnkit.guides.gauss_newton import Laplace
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.model_record import restore_model
 from bnnkit.posterior.samples import Samples
 from bnnkit.variational import VariationalFit
 
-_POSTERIORS: list[type[Posterior]] = [Samples, VariationalFit, Ensemble, SWAG, MCDropout]
+_POSTERIORS: list[type[Posterior]] = [Samples, VariationalFit, Ensemble, SWAG, MCDropout, Laplace]
 
 
 def load(path: PathLike, net: nn.Module | None = None) -> Any:
@@ -35,5 +36,5 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
     if net is None:
         raise TypeError(f"{path} holds weights but no code. Pass the net: bk.load(path, net).")
     bnn = restore_model(net, tensors, header["model"])
-    own = {name: tensor.to(bnn.device) for name, tensor in unnest("state", tensors).items()}
+    own = types[kind].placed(unnest("state", tensors), bnn.device)
     return types[kind].restore(bnn, header["method"], header["settings"], own, header["state"])

@@ -61,7 +61,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
 
 
 def check_finite(values: Tensor, name: str, first_row: int = 0) -> None:
-    if not values.is_floating_point() or bool(values.isfinite().all()):
+    # The sum settles nearly every case, and takes no memory.
+    if not values.is_floating_point() or values.sum().isfinite() or values.isfinite().all():
         return
     places = torch.atleast_1d(~values.isfinite()).nonzero()
     row, *rest = places[0].tolist()

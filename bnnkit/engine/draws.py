@@ -1,32 +1,40 @@
 """Storage for the draws of a run, claimed before its first step."""
 
-import torch
 from torch import Tensor
 
-from bnnkit.engine.memory import require_memory
+from bnnkit.engine.memory import allocate
 from bnnkit.engine.run import Run
 
 
 class DrawStore:
-    """Keeps each chain's draws, with the norm statistics that each needs to predict."""
+    """Keeps each chain's draws, with the norm statistics that each needs to predict.
+
+    Draws that would crowd the run's device go to a temporary file, and are CPU tensors.
+    """
 
     def __init__(self, run: Run, chains: int, draws: int) -> None:
-        shape = (chains, draws, run.layout.size)
-        require_memory(
-            chains * draws * run.layout.size * run.bnn.dtype.itemsize,
+        self._run = run
+        self._flat = allocate(
+            (chains, draws, run.layout.size),
+            run.bnn.dtype,
             run.bnn.device,
-            f"{chains} chains of {draws:,} draws of {run.layout.size:,} weights",
+            f"{chains * draws:,} draws of {run.layout.size:,} weights",
             "Keep fewer draws or chains, or make fewer weights random.",
         )
-        self._run = run
-        self._flat = torch.empty(shape, dtype=run.bnn.dtype, device=run.bnn.device)
-        self._statistics: list[list[dict[str, Tensor]]] = []
+        self._padded = [name for name, s in run.bnn.sites.items() if s.padding_row is not None]
+        self._statistics: dict[str, Tensor] = {}
         self.count = 0
 
     def add(self, position: Tensor) -> None:
         """Store one draw of every chain, given as [chains, weights]."""
-        self._flat[:, self.count] = position
-        self._statistics.append([self._run.statistics(self._run.layout.views(w)) for w in position])
+        run, slot = self._run, self._flat[:, self.count]
+        slot.copy_(position)
+        for name in self._padded:  # Done now, because later it would take a copy of all draws.
+            pinned = run.bnn.network.pinned(name, run.layout.views(position)[name])
+            run.layout.views(slot)[name].copy_(pinned)
+        if run.bnn.network.has_statistics:
+            for chain, weights in enumerate(position):
+                self._keep_statistics(chain, run.statistics(run.layout.views(weights)))
         self.count += 1
 
     def weights(self) -> dict[str, Tensor]:
@@ -35,9 +43,10 @@ class DrawStore:
 
     def statistics(self) -> dict[str, Tensor]:
         """{buffer name: [chains, draws, ...]}."""
-        return {
-            name: torch.stack(
-                [torch.stack([c[name] for c in draw]) for draw in self._statistics], 1
-            )
-            for name in self._statistics[0][0]
-        }
+        return {name: values[:, : self.count] for name, values in self._statistics.items()}
+
+    def _keep_statistics(self, chain: int, statistics: dict[str, Tensor]) -> None:
+        for name, value in statistics.items():
+            if name not in self._statistics:
+                self._statistics[name] = value.new_empty(self._flat.shape[:2] + value.shape)
+            self._statistics[name][chain, self.count] = value

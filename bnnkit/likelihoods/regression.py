@@ -40,6 +40,10 @@ class Scaling:
             )
         return cls(tuple(columns.mean(0).tolist()), tuple(std.tolist()))
 
+    def __repr__(self) -> str:
+        mean, std = (", ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
+        return f"Scaling(mean=[{mean}], std=[{std}])"
+
 
 class Regression(Likelihood):
     standardize: Any  # the training targets as given, replaced by their `Scaling`

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -16,20 +16,19 @@ from bnnkit.data.inputs import (
     count_rows,
     in_pieces,
     map_inputs,
+    named_inputs,
+    slice_rows,
 )
+from bnnkit.engine.memory import fits_with_room, require_memory
 from bnnkit.engine.runtime import choose_seed, seeded
 from bnnkit.files import PathLike, Stored, nest, write_stored
 from bnnkit.likelihoods.classification import Classification
-from bnnkit.likelihoods.regression import Regression
+from bnnkit.likelihoods.regression import Heteroscedastic, Regression
+from bnnkit.metrics.mixture import PIECE
 from bnnkit.model.bnn import BNN, NOISE
-from bnnkit.model.network import Weights
 from bnnkit.posterior.model_record import record_model
+from bnnkit.posterior.over_draws import Draw, over_draws
 from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction
-
-
-class Draw(NamedTuple):
-    weights: Weights
-    statistics: Weights | None = None  # of the norm layers; None keeps the net's own
 
 
 class Posterior(ABC):
@@ -74,11 +73,14 @@ class Posterior(ABC):
         """
         count = check_count("n", n)
         with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
-            draws = [draw.weights for draw in self._draws(count, generator)]
-            return {
-                name: self.bnn.network.pinned(name, torch.stack([draw[name] for draw in draws]))
-                for name in draws[0]
-            }
+            bnn, size = self.bnn, sum(site.size for site in self.bnn.sites.values())
+            what = f"{count:,} draws of {size:,} weights"
+            require_memory(count * size * bnn.dtype.itemsize, bnn.device, what, "Take fewer.")
+            draws = {name: s.loc.new_empty(count, *s.shape) for name, s in bnn.sites.items()}
+            for place, draw in enumerate(self._draws(count, generator)):
+                for name, values in draws.items():
+                    values[place] = bnn.network.pinned(name, draw.weights[name])
+            return draws
 
     def to_module(self, *, seed: int | None = None) -> torch.nn.Module:
         """One random draw as a plain copy of the net, in eval mode.
@@ -133,7 +135,12 @@ class Posterior(ABC):
         tensors: dict[str, Tensor],
         state: dict[str, Any],
     ) -> Self:
-        """The inverse of `_state`, for `bk.load`. The tensors are on the model's device."""
+        """The inverse of `_state`, for `bk.load`. The tensors have been `placed`."""
+
+    @classmethod
+    def placed(cls, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+        """A file's tensors where `restore` expects them: on the model's device."""
+        return {name: tensor.to(device) for name, tensor in tensors.items()}
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
         outputs, log_noise = self._outputs(x, self._draws(count, generator), count)
@@ -144,25 +151,36 @@ class Posterior(ABC):
     ) -> tuple[Tensor, Tensor | None]:
         """The net's outputs as [draws, rows, ...] and any inferred log noise, on the CPU."""
         convert = self.bnn.conversion(x)
+        device = self.bnn.device
+        size = sum(tensor.nbytes for tensor in named_inputs(x).values())
+        if device.type != "cpu" and fits_with_room(2 * size, device):
+            x = convert(x)  # One copy to the device, and not one for each draw.
+        noise = self.bnn.sites.get(NOISE)
+        log_noise = None if noise is None else noise.loc.new_empty(count, *noise.shape)
+
+        def run(draw: Draw, rows: slice) -> Tensor:
+            piece = convert(slice_rows(x, rows.start, rows.stop))
+            return self._run(draw, map_inputs(Tensor.clone, piece))  # A net may overwrite it.
+
         outputs = torch.empty(0)
-        log_noise = []
-        for place, draw in enumerate(draws):
-            for rows, piece in in_pieces(x):
-                result = self._run(draw, map_inputs(Tensor.clone, convert(piece)))
-                if not len(outputs):
-                    shape = (count, count_rows(x), *result.shape[1:])
-                    outputs = result.new_empty(shape, device="cpu")
-                outputs[place, rows] = result
-            if NOISE in draw.weights:
-                log_noise.append(draw.weights[NOISE].to("cpu", copy=True))
-        return outputs, torch.stack(log_noise) if log_noise else None
+        pieces = [rows for rows, _ in in_pieces(x)]
+        for places, block, rows, results in over_draws(self.bnn, run, draws, count, pieces):
+            if not len(outputs):
+                outputs = _room_for_outputs(count, count_rows(x), results[0, 0])
+            outputs[places, rows] = results
+            if log_noise is not None:
+                log_noise[places] = block.weights[NOISE]
+        return outputs, None if log_noise is None else log_noise.cpu()
 
     def _run(self, draw: Draw, x: Inputs) -> Tensor:
         return self.bnn.network(draw.weights, x, "eval", draw.statistics)
 
 
 def make_prediction(bnn: BNN, outputs: Tensor, log_noise: Tensor | None, index: Any) -> Prediction:
-    """From the net's outputs as [draws, rows, ...] and the log noise as [draws, columns]."""
+    """From the net's outputs as [draws, rows, ...] and the log noise as [draws, columns].
+
+    The prediction takes `outputs` over, and may overwrite them.
+    """
     likelihood, names = bnn.likelihood, bnn.schema.names
     if isinstance(likelihood, Classification):
 
@@ -173,5 +191,29 @@ def make_prediction(bnn: BNN, outputs: Tensor, log_noise: Tensor | None, index: 
     assert isinstance(likelihood, Regression)
     if log_noise is not None:
         log_noise = log_noise.view(len(outputs), *[1] * (outputs.ndim - 2), -1)
-    mean, noise = likelihood.moments(outputs, log_noise)
-    return RegressionPrediction(mean, noise, columns=names, index=index)
+    return RegressionPrediction(
+        *_moments_in_place(likelihood, outputs, log_noise), columns=names, index=index
+    )
+
+
+def _moments_in_place(
+    likelihood: Regression, outputs: Tensor, log_noise: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    step = max(1, PIECE // outputs[:, 0].numel())
+    if isinstance(likelihood, Heteroscedastic):
+        for part in outputs.split(step, dim=1):
+            part.copy_(torch.cat(likelihood.moments(part, None), dim=-1))
+        mean, noise = outputs.chunk(2, dim=-1)
+        return mean, noise
+    for part in outputs.split(step, dim=1):
+        mean, noise = likelihood.moments(part, log_noise)  # The noise is the same on every row.
+        part.copy_(mean)
+    return outputs, noise
+
+
+def _room_for_outputs(draws: int, rows: int, one_row: Tensor) -> Tensor:
+    cpu = torch.device("cpu")
+    what = f"The outputs of {draws:,} draws for {rows:,} rows"
+    fix = "Predict fewer rows at a time, or pass fewer draws=."
+    require_memory(draws * rows * one_row.nbytes, cpu, what, fix)
+    return one_row.new_empty((draws, rows, *one_row.shape), device=cpu)

@@ -1,18 +1,22 @@
 """A posterior that is a set of stored draws."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from bnnkit.data.arrays import as_tensor
+from bnnkit.data.batches import Batch
+from bnnkit.data.inputs import in_pieces, map_inputs
+from bnnkit.engine.memory import fits_with_room
 from bnnkit.engine.run import start_run
 from bnnkit.files import nest, unnest
 from bnnkit.model.bnn import BNN, NOISE, check_bnn
 from bnnkit.posterior.arviz_bridge import to_arviz
-from bnnkit.posterior.base import Draw, Posterior
+from bnnkit.posterior.base import Posterior
+from bnnkit.posterior.over_draws import Draw, Lookup, Piece, over_draws
 
 
 class Samples(Posterior):
@@ -24,6 +28,8 @@ class Samples(Posterior):
             each draw's BatchNorm layers predict.
 
     Attributes:
+        weights: The draws. Those too large for the model's device are CPU tensors that are read
+            from a file as they are used.
         stats: What the sampler recorded at each draw, as {name: tensor [chains, draws, ...]}.
 
     Example:
@@ -97,28 +103,29 @@ class Samples(Posterior):
         """
         if not (-self.chains <= chain < self.chains and -self.draws <= draw < self.draws):
             raise ValueError(
-                f"There are {self.chains} chains of {self.draws} draws, counting from 0, "
-                f"so no chain={chain}, draw={draw}."
+                f"This is {Samples.describe(self)[0]}, counting from 0, "
+                f"so there is no chain={chain}, draw={draw}."
             )
         place = chain % self.chains * self.draws + draw % self.draws
         return self.bnn.network.plain(*self._draw(place))
 
     def log_prior(self) -> Tensor:
         """log p(w) of each draw, as [chains, draws]."""
-        each = [self.bnn.log_prior(self._draw(i).weights) for i in range(self.default_draws)]
-        return torch.stack(each).view(self.chains, self.draws).cpu()
+        total = self._sums(lambda draw, _: self.bnn.log_prior(draw.weights), [None])
+        return total.to(self.bnn.dtype)
 
     def log_likelihood(self, data: Any) -> Tensor:
         """Σ log p(y | x, w) over `data` for each draw, as [chains, draws]."""
-        total = torch.zeros(self.default_draws, dtype=torch.float64)
+
+        def of_piece(draw: Draw, piece: Batch) -> Tensor:
+            outputs = self._run(draw, map_inputs(Tensor.clone, piece.x))
+            return self.bnn.likelihood.log_prob(outputs, piece.y, draw.weights.get(NOISE)).sum()
+
+        total = torch.zeros(self.chains, self.draws, dtype=torch.float64)
         with start_run(self.bnn, data, batch_size=512, seed=0, device=self.bnn.device) as run:
             for x, y in run.batches.in_order():
-                for place in range(len(total)):
-                    draw = self._draw(place)
-                    outputs = self._run(draw, x)
-                    terms = self.bnn.likelihood.log_prob(outputs, y, draw.weights.get(NOISE))
-                    total[place] += terms.sum().cpu()
-        return total.view(self.chains, self.draws)
+                total += self._sums(of_piece, [Batch(part, y[rows]) for rows, part in in_pieces(x)])
+        return total
 
     def starts(self, count: int) -> dict[str, Tensor]:
         """Each chain goes on from its own last draw, so that they stay independent."""
@@ -127,7 +134,15 @@ class Samples(Posterior):
         return {name: w[:count, -1] for name, w in self.weights.items()}
 
     def describe(self) -> list[str]:
-        return [f"{self.chains} chains of {self.draws} draws"]
+        return [f"{_counted(self.chains, 'chain')} of {_counted(self.draws, 'draw')}"]
+
+    @classmethod
+    def placed(cls, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+        """Draws that would crowd the device stay in their file."""
+        draws = nest("weights", unnest("weights", tensors))
+        if fits_with_room(sum(w.nbytes for w in draws.values()), device):
+            return super().placed(tensors, device)
+        return super().placed({n: t for n, t in tensors.items() if n not in draws}, device) | draws
 
     @classmethod
     def restore(
@@ -158,7 +173,7 @@ class Samples(Posterior):
         self, bnn: BNN, weights: Mapping[str, Tensor], method: str, settings: Mapping[str, Any]
     ) -> None:
         Posterior.__init__(self, bnn, method, settings)
-        self.weights = {name: bnn.network.pinned(name, w) for name, w in weights.items()}
+        self.weights = {name: _with_own_padding(bnn, name, w) for name, w in weights.items()}
         self.chains, self.draws = next(iter(self.weights.values())).shape[:2]
         self.default_draws = self.chains * self.draws
         self.draws_per_cycle = 1
@@ -169,14 +184,46 @@ class Samples(Posterior):
         """All draws in order, or else a random choice in which none repeats before it must."""
         total = self.default_draws
         if count == total:
-            return map(self._draw, range(total))
+            return Lookup(range(total), self._draw, self._block)
         order = torch.randperm(total, generator=generator, device=generator.device).tolist()
-        return (self._draw(order[place % total]) for place in range(count))
+        return Lookup((order[place % total] for place in range(count)), self._draw, self._block)
 
     def _draw(self, place: int) -> Draw:
-        at = divmod(place, self.draws)
-        weights = {name: w[at] for name, w in self.weights.items()}
+        at, device = divmod(place, self.draws), self.bnn.device
+        weights = {name: w[at].to(device) for name, w in self.weights.items()}
         return Draw(weights, {name: s[at] for name, s in self.statistics.items()})
+
+    def _block(self, places: list[int]) -> Draw:
+        """`_draw` of each place, with a leading dimension."""
+        flat = torch.tensor(places, device="cpu")
+        at, device = (flat // self.draws, flat % self.draws), self.bnn.device
+        weights = {name: w[at].to(device) for name, w in self.weights.items()}
+        return Draw(weights, {name: s[at] for name, s in self.statistics.items()})
+
+    def _sums(self, function: Callable[[Draw, Piece], Tensor], pieces: Sequence[Piece]) -> Tensor:
+        """For each stored draw, the sum of `function` over `pieces`, as [chains, draws]."""
+        count = self.chains * self.draws
+        total = torch.zeros(count, dtype=torch.float64)
+        draws = Lookup(range(count), self._draw, self._block)
+        for places, *_, values in over_draws(self.bnn, function, draws, count, pieces):
+            total[places] += values.cpu()
+        return total.view(self.chains, self.draws)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _with_own_padding(bnn: BNN, name: str, draws: Tensor) -> Tensor:
+    """Copies only if it must, since the draws may be larger than memory."""
+    row = bnn.sites[name].padding_row
+    if row is None:
+        return draws
+    own = bnn.net.get_parameter(name)[row].detach().to(draws.device)
+    if not (draws[:, :, row] == own).all():
+        draws = draws.clone()
+        draws[:, :, row] = own
+    return draws
 
 
 def _checked(bnn: BNN, given: Mapping[str, Any]) -> tuple[BNN, dict[str, Tensor]]:
