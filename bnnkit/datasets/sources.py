@@ -24,8 +24,9 @@ class Source:
     """Where a data set is published, and where under a root its users keep it."""
 
     title: str
-    url: str  # of the folder that holds the files
+    url: str | None  # of the folder that holds the files; None: there is no download
     folders: tuple[str, ...]  # downloads go to the first
+    layout: str = ""  # for a set without a download: the file that its user must provide
 
     def load(
         self,
@@ -59,12 +60,17 @@ class Source:
             first = f"move {target} away and " if target in refused else ""
             raise ValueError(
                 f"Cannot read {self.title}: {causes} Looked in {places}. Give the folder of a "
-                f"good copy as root=, or {first}pass download=True."
+                f"good copy as root={self._other_way(first)}"
             )
         raise FileNotFoundError(
             f"Cannot find {self.title}: no {' or '.join(names)} in {places}. Give its folder as "
-            "root= or in BNNKIT_DATA, or pass download=True."
+            f"root= or in BNNKIT_DATA{self._other_way()}"
         )
+
+    def _other_way(self, first: str = "") -> str:
+        if self.url is None:
+            return f". There is no download. {self.layout}"
+        return f", or {first}pass download=True."
 
     def _download(self, target: Path, read: Callable[[Path], Content]) -> Content:
         url = f"{self.url}/{target.name}"

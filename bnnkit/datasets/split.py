@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Split(NamedTuple):
-    """Training and test rows, each a pair of float32 inputs and int64 labels.
+    """Training and test rows, each a pair of float32 inputs and int64 labels or float32 targets.
 
     >>> train, test = bk.datasets.digits()
     >>> x, y = train
@@ -19,9 +19,10 @@ class Split(NamedTuple):
 
     def __repr__(self) -> str:
         x, y = self.train
+        classes = "" if y.is_floating_point() else f", classes={len(y.unique())}"
         return (
             f"Split(train={len(x):,} rows, test={len(self.test[0]):,} rows, "
-            f"shape={tuple(x.shape[1:])}, classes={len(y.unique())})"
+            f"shape={tuple(x.shape[1:])}{classes})"
         )
 
 

@@ -1,16 +1,15 @@
 """The small sets that come without a test part: the digits and the wines."""
 
-import csv
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 from bnnkit.checks import check_count, listed
-from bnnkit.datasets.sources import Source, WrongContentError, check_md5, md5
+from bnnkit.datasets.cells import published_values, read_cells
+from bnnkit.datasets.sources import Source, WrongContentError
 from bnnkit.datasets.split import Split, as_pair
 from bnnkit.files import PathLike
 
@@ -33,7 +32,7 @@ WINE_COLUMNS = (
     "alcohol",
     "quality",
 )
-# Rows, and the checksum of the values in millionths: both survive re-saving by a spreadsheet.
+# Rows, and the checksum of the values.
 WINE_TABLES = {
     "red": (1599, "c539ea77784aeb8d0bffe05c409adf27"),
     "white": (4898, "a941e53d5572ab6574d2ebee41018ea7"),
@@ -81,37 +80,10 @@ def _stratified_rows(y: np.ndarray, seed: int) -> list[np.ndarray]:
 
 def _read_wine(path: Path, *, colour: str) -> np.ndarray:
     rows, checksum = WINE_TABLES[colour]
-    cells = _read_cells(path)
-    # Taking a comma for the decimal mark is safe, because the checksum catches a wrong guess.
-    numbers = cells.apply(lambda c: pd.to_numeric(c.str.replace(",", "."), errors="coerce"))
-    values = numbers.to_numpy(float)
-    if not np.isfinite(values).all():
-        row, column = np.argwhere(~np.isfinite(values))[0]
-        raise WrongContentError(
-            f"has {cells.iat[row, column]!r} in place of a number in data row {row + 1}, "
-            f"column {WINE_COLUMNS[column]!r}"
-        )
-    if len(values) != rows:
-        raise WrongContentError(f"has {len(values):,} rows, but there are {rows:,} {colour} wines")
-    millionths = np.rint(values * 1e6) + 0.0  # Adding zero turns -0 into 0.
-    check_md5(
-        md5(millionths.astype("<f8").tobytes()),
-        checksum,
-        "the published values: some were rounded, edited or sorted",
-    )
-    return millionths / 1e6
-
-
-def _read_cells(path: Path) -> pd.DataFrame:
-    try:
-        table = pd.read_csv(
-            path, sep=None, engine="python", encoding="utf-8-sig", dtype=str, na_filter=False
-        )
-    except (ValueError, csv.Error) as error:
-        raise WrongContentError(f"is not a CSV table in UTF-8 ({error})") from None
+    table = read_cells(path)
     table.columns = table.columns.str.lower().str.replace(r"[\s_.]+", " ", regex=True).str.strip()
     missing = [name for name in WINE_COLUMNS if name not in table.columns]
     if missing:
         raise WrongContentError(f"does not name {listed(missing, most=3)} in its first line")
-    cells = table.loc[:, ~table.columns.duplicated()][list(WINE_COLUMNS)].fillna("")
-    return cells[(cells != "").any(axis="columns")]
+    cells = table.loc[:, ~table.columns.duplicated()][list(WINE_COLUMNS)]
+    return published_values(cells, rows, f"{colour} wines", checksum)
