@@ -8,10 +8,12 @@ from torch import Tensor
 from bnnkit.diagnostics.mixing import GLOBALS, measure_mixing
 from bnnkit.diagnostics.probes import probe_quantities
 from bnnkit.diagnostics.temperature import TOLERANCES, Temperatures, measure_temperatures
+from bnnkit.diagnostics.variational import assess_variational
 from bnnkit.diagnostics.verdict import Advice, Diagnostics, Finding, Status, judge
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
+from bnnkit.variational.posterior import VariationalFit
 
 _CYCLICAL = Advice(
     more_draws="Run more cycles.",
@@ -29,11 +31,15 @@ _CONSTANT = Advice(
 
 def check_finite_draws(posterior: Posterior) -> Diagnostics | None:
     """The failure of a run whose weights are not all finite, and which cannot predict."""
+    if isinstance(posterior, VariationalFit):
+        return None  # `svi` has checked, and its weights may not all fit in memory at once.
     return _non_finite(posterior.weights) if isinstance(posterior, Samples) else None
 
 
 def assess(posterior: Posterior, prediction: Prediction, data: object) -> Diagnostics:
     """Judge a posterior by its prediction for `data`."""
+    if isinstance(posterior, VariationalFit):
+        return assess_variational(posterior, prediction, data)
     if posterior.single_fit is not None:
         return Diagnostics([Finding(Status.UNKNOWN, posterior.single_fit)])
     if not isinstance(posterior, Samples):
@@ -86,7 +92,8 @@ def _caveats(samples: Samples, temperatures: Temperatures | None) -> list[Findin
 
 def _non_finite(arrays: Mapping[str, Tensor]) -> Diagnostics | None:
     for name, values in arrays.items():
-        bad = ~values.isfinite().reshape(*values.shape[:2], -1).all(-1)
+        flat = values.reshape(*values.shape[:2], -1)
+        bad = ~(flat.amin(-1).isfinite() & flat.amax(-1).isfinite())  # with no copy of the draws
         if bad.any():
             chain, draw = torch.nonzero(bad)[0].tolist()
             text = (

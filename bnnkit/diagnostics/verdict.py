@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from bnnkit.checks import listed
 from bnnkit.diagnostics.mixing import GLOBALS, MIN_DRAWS, Mixing
 from bnnkit.diagnostics.temperature import OVERALL, Temperatures
+from bnnkit.variational.trace import ElboTrace
 
 LOW_ESS = 100
 _BLIND_MARGIN = 0.5  # A reading that may be off by this share of T and pass shows little.
@@ -55,6 +56,7 @@ class Diagnostics:
     findings: list[Finding]
     mixing: Mixing | None = None
     temperatures: Temperatures | None = None
+    elbo: ElboTrace | None = None
 
     @property
     def verdict(self) -> str:

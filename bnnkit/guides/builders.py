@@ -14,7 +14,7 @@ from bnnkit.guides.rank_one import RankOne
 from bnnkit.model.bnn import BNN, check_bnn
 
 _RANK = 10
-_FACTOR_PRIOR = priors.Gaussian(0.1)
+_FACTOR_PRIOR = priors.Gaussian()
 _FACTOR_PRIORS = (priors.Gaussian, priors.Laplace, priors.StudentT)
 
 
@@ -54,7 +54,7 @@ def rank1(bnn: BNN, *, components: int = 4, prior: priors.Prior = _FACTOR_PRIOR)
     point estimates, and `print(guide)` lists them. The model's priors act on the point estimates.
 
     Args:
-        prior: Of the factors, centred at 1: Gaussian, Laplace or StudentT. Its std defaults to 0.1.
+        prior: Of the factors, centred at 1: Gaussian, Laplace or StudentT. Its std defaults to 0.3.
 
     Example:
         >>> cauchy = bk.priors.StudentT(df=1, scale=0.1)

@@ -20,8 +20,8 @@ from bnnkit.model.site import Site
 from bnnkit.posterior.model_record import record_value
 from bnnkit.priors import Prior
 
-_FACTOR_STD = 0.1
-_WIDEST_START = 0.5
+_FACTOR_STD = 0.3
+_FIRST_SCALE = 0.03
 _TRIAL_ROWS = 2
 
 
@@ -65,9 +65,10 @@ class RankOne(Family):
     def describe(self) -> list[str]:
         others = [name for name in self.bnn.sites if name not in self.layers]
         extra = 2 * self.size / sum(site.size for site in self.points)
+        prior = f"{type(self.prior).__name__} of spread {self.gaussians[0].std:.3g}"
         return [
             f"{self.components} components, which add {extra:.1%} to the parameters",
-            f"factors, under {self.prior}: {', '.join(self.layers)}",
+            f"factors, under a {prior}: {', '.join(self.layers)}",
             f"point estimates: {', '.join(others) or 'none'}",
         ]
 
@@ -132,8 +133,10 @@ class RankOne(Family):
         return self.bnn.observe(self._multiplied_out(latents), x, y, num_data=num_data)
 
     def _sample_component(self) -> Tensor:
-        logits = torch.zeros(self.components, dtype=self.bnn.dtype, device=self.bnn.device)
-        return pyro.sample("_component", dist.Categorical(logits=logits))
+        # Not a Categorical, which TraceMeanField_ELBO refuses.
+        zero = torch.zeros((), dtype=self.bnn.dtype, device=self.bnn.device)
+        share = pyro.sample("_component", dist.Uniform(zero, zero + 1))
+        return (share * self.components).long().clamp(max=self.components - 1)
 
     def _latent_sites(self) -> tuple[list[Site], list[Site]]:
         return list(self.bnn.sites.values()), self._factor_sites(self.components)
@@ -141,7 +144,7 @@ class RankOne(Family):
     def _factor_sites(self, *leading: int) -> list[Site]:
         one = torch.ones((), dtype=self.bnn.dtype, device=self.bnn.device)
         std = self.prior.spread(_FACTOR_STD)
-        start_std = min(std, _WIDEST_START)
+        start_std = min(std, _FACTOR_STD)
         return [
             Site(f"{name}.{side}", torch.Size([*leading, width]), self.prior, one, std, start_std)
             for name in self.layers
@@ -151,7 +154,7 @@ class RankOne(Family):
         ]
 
     def _first_scale(self, site: Site) -> float:
-        return 0.3 * min(site.std, _FACTOR_STD)
+        return min(_FIRST_SCALE, site.std)
 
     def _weights(self, latents: dict[str, Tensor], component: int) -> dict[str, Tensor]:
         factors = {site.name: latents[site.name][component] for site in self.gaussians}

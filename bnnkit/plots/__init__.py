@@ -4,11 +4,13 @@ from bnnkit.plots.classification import accuracy_coverage, reliability
 from bnnkit.plots.convergence import ess, ranks, rhat, temperatures, traces
 from bnnkit.plots.inspection import calibration_matrix, most_uncertain
 from bnnkit.plots.regression import bands, predicted_vs_observed
+from bnnkit.plots.variational import elbo
 
 __all__ = [
     "accuracy_coverage",
     "bands",
     "calibration_matrix",
+    "elbo",
     "ess",
     "most_uncertain",
     "predicted_vs_observed",

@@ -77,7 +77,7 @@ def traces(report: Diagnosed, *, quantity: str | None = None, ax: Axes | None = 
         ax.plot(series, color=colour(chain), linewidth=1, marker=marker, ms=4, label=str(chain))
     ax.set(xlabel="draw", ylabel=literal(name))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    _chain_legend(ax, len(values))
+    chain_legend(ax, len(values))
     return ax
 
 
@@ -212,7 +212,7 @@ def _legend(ax: Axes, columns: int = 3) -> None:
     )
 
 
-def _chain_legend(ax: Axes, chains: int) -> None:
+def chain_legend(ax: Axes, chains: int) -> None:
     if 1 < chains <= len(PALETTE):
         ax.lines[-chains].set_label("chain 0")
         _legend(ax, columns=chains)

@@ -12,6 +12,7 @@ from bnnkit.diagnostics.temperature import Temperatures
 from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.posterior.base import Posterior
 from bnnkit.report.figures import Scored
+from bnnkit.variational.trace import ElboTrace
 
 _PACKAGES = ("bnnkit", "torch", "pyro-ppl", "arviz", "numpy")
 
@@ -31,6 +32,7 @@ def collect(
         "settings": copy.deepcopy(dict(posterior.settings)),
         "convergence": None if mixing is None else _convergence(mixing),
         "temperatures": None if temperatures is None else _temperatures(temperatures),
+        "elbo": None if diagnostics.elbo is None else _elbo(diagnostics.elbo),
         "likelihood": repr(bnn.likelihood),
         "priors": {
             name: {
@@ -74,6 +76,10 @@ def _convergence(mixing: Mixing) -> dict[str, Any]:
 def _temperatures(temperatures: Temperatures) -> dict[str, Any]:
     readings = {kind: temperatures.table.loc[kind].to_dict("index") for kind in temperatures.kinds}
     return {"target": temperatures.target, "readings": readings}
+
+
+def _elbo(trace: ElboTrace) -> dict[str, Any]:
+    return {name: values.tolist() for name, values in trace._asdict().items()}
 
 
 def _finite(value: Any) -> Any:

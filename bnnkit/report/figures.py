@@ -14,6 +14,7 @@ from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.plots.classification import reliability
 from bnnkit.plots.convergence import ess, ranks, rhat, temperatures, traces
 from bnnkit.plots.regression import predicted_vs_observed
+from bnnkit.plots.variational import elbo
 from bnnkit.posterior.prediction import Prediction
 
 _WIDTH = 4.6  # inches; two figures fill a line of the page
@@ -52,13 +53,18 @@ def draw_figures(diagnostics: Diagnostics, scored: Scored | None) -> dict[str, l
 
 
 def _plans(diagnostics: Diagnostics, scored: Scored | None) -> Iterator[_Plan]:
+    if diagnostics.elbo is not None:
+        yield _Plan("elbo", "The ELBO of each restart", partial(elbo, diagnostics), 2.6)
     if (mixing := diagnostics.mixing) is not None:
         if mixing.has("r_hat"):
             yield _Plan("mixing", "Histogram of R-hat", partial(rhat, diagnostics), 2.4)
         if mixing.has("ess_bulk"):
             yield _Plan("mixing", "Histogram of ESS", partial(ess, diagnostics), 2.4)
         probes = mixing.summary["r_hat"].drop(list(GLOBALS), errors="ignore")
-        for name in [*GLOBALS, *probes.fillna(0).nlargest(1).index] if mixing.draws > 1 else []:
+        measured_globals = [name for name in GLOBALS if name in mixing.traces]
+        for name in (
+            [*measured_globals, *probes.fillna(0).nlargest(1).index] if mixing.draws > 1 else []
+        ):
             yield _Plan(
                 "chains", f"Trace of {name}", partial(traces, diagnostics, quantity=name), 2
             )

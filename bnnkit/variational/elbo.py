@@ -23,7 +23,13 @@ class Elbo:
     """
 
     def __init__(
-        self, run: Run, family: Family, position: Tensor, kl_weight: float, anneal_steps: int = 0
+        self,
+        run: Run,
+        family: Family,
+        position: Tensor,
+        kl_weight: float,
+        anneal_steps: int = 0,
+        steps: int = 0,
     ) -> None:
         self.step = 0
         self.noise = position.new_zeros(len(position), family.size + family.rank)
@@ -35,7 +41,7 @@ class Elbo:
         self._point, self._mean = self._split(parts["loc"])
         self._point_copy, self._draw = self._split(latents)
         self.likelihood = Gradient(
-            family.log_likelihood, family.latents, latents, vectorise=run.vectorise
+            family.log_likelihood, family.latents, latents, run, steps=steps, row_parts=2
         )
         self._choices = family.choices(len(position))
         self._point_prior = AtPoint(family.points, self._point) if family.points else None

@@ -12,7 +12,7 @@ from bnnkit.data.batches import Augment
 from bnnkit.engine.ascent import Adam, Optimiser, ascend
 from bnnkit.engine.memory import require_memory
 from bnnkit.engine.progress import progress_bar
-from bnnkit.engine.run import BatchSize, Compile, Run, start_run
+from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.engine.watch import Watch
 from bnnkit.guides.family import Family
@@ -45,6 +45,7 @@ def svi(
     seed: int | None = None,
     device: Device | None = None,
     compile: Compile = "auto",
+    precision: Precision = "fp32",
     progress: bool = True,
 ) -> VariationalFit:
     """Maximise E_q log p(data | w) - kl_weight × KL(q ‖ prior), starting from `guide`.
@@ -85,6 +86,7 @@ def svi(
         seed=seed,
         device=device,
         compile=compile,
+        precision=precision,
         augment=augment,
     ) as run:
         given, parameters = guide._hand_over()
@@ -97,16 +99,16 @@ def svi(
         position = _starts(run, family, init, chains)
         if init is None:
             _carry_over(given.by_latent(parameters), family.by_latent(position[0]))
-        elbo = Elbo(run, family, position, kl_weight, int(anneal * cycle_steps))
+        total = schedule.total_epochs * per_epoch
+        elbo = Elbo(run, family, position, kl_weight, int(anneal * cycle_steps), total)
         optimiser: Optimiser = Adam(position, BETAS) if lr else RelativeAdam(position, family)
+        largest = lr or RELATIVE_LR
         watch = Watch("ELBO", _fix(lr))
         recorder = TraceRecorder(elbo, watch, cycle_steps)
         title = f"Fitting a {family.name} guide"
-        with progress_bar(schedule.total_epochs * per_epoch, title, progress) as bar:
+        with progress_bar(total, title, progress) as bar:
             steps = one_draw_a_guide.steps(per_epoch)
-            course = ascend(
-                run, elbo.add_to, optimiser, steps, lr=lr or RELATIVE_LR, watch=watch, bar=bar
-            )
+            course = ascend(run, elbo.add_to, optimiser, steps, lr=largest, watch=watch, bar=bar)
             kept = _follow(course, position, recorder, _averaged_steps(schedule, cycle_steps))
         settings = {
             "chains": chains,
@@ -114,7 +116,7 @@ def svi(
             "cycle_steps": cycle_steps,
             "kl_weight": kl_weight,
             "anneal": anneal,
-            "lr": lr or "by tensor",
+            "lr": lr or f"{largest:.2g} of each tensor's size",
             "init": "guide" if init is None else describe_init(init),
             "gradient": elbo.likelihood.describe(),
         }

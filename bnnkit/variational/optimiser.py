@@ -10,10 +10,11 @@ BETAS = (0.9, 0.99)  # Gradients fall by orders of magnitude early on, so the me
 RELATIVE_LR = 0.02
 
 _STEPS_PER_MEASURE = 50
+_EARLY_STEPS = 600
 
 
 class RelativeAdam:
-    """A mean's step is lr times the size of its tensor, so that lr has no units.
+    """The step of a mean or of V is lr times the size of its tensor, so that lr has no units.
 
     The size is the spread of a fresh start or, once that is more, the tensor's root mean square
     about its prior's centre. So weights that must grow a thousandfold get there.
@@ -24,22 +25,35 @@ class RelativeAdam:
         self.count = 0
         self.sizes = torch.ones_like(position)
         self.adam = Adam(torch.zeros_like(position), BETAS)
-        self._sites = family.points + family.gaussians
-        self._locs, self._loc_sizes = (
-            family.latents.views(family.layout.views(buffer)["loc"])
-            for buffer in (position, self.sizes)
-        )
+        values, sizes = family.by_latent(position), family.by_latent(self.sizes)
+        self._tensors: list[tuple[Tensor, Tensor, Tensor | float, float]] = [
+            (values["loc", site.name], sizes["loc", site.name], site.loc, site.start_std)
+            for site in family.points + family.gaussians
+        ]
+        self._tensors += [
+            (values[key], sizes[key], 0.0, _least_size_of_cov_factor(family))
+            for key in values
+            if key[0] == "cov_factor"
+        ]
 
     def step(self, gradient: Tensor, lr: float) -> None:
         if self.count % _STEPS_PER_MEASURE == 0:
             self._measure()
+            if 0 < self.count <= _EARLY_STEPS:
+                # On unscaled targets, the memory of the first gradients would freeze the weights.
+                self.adam = Adam(self.adam.position, BETAS)
         self.count += 1
         self.adam.position.zero_()
         self.adam.step(gradient, lr)
         self.position.addcmul_(self.adam.position, self.sizes)
 
     def _measure(self) -> None:
-        for site in self._sites:
-            squares = (self._locs[site.name] - site.loc).square_().reshape(-1, site.size)
-            size = squares.mean(1).sqrt_().clamp_(min=site.start_std)
-            self._loc_sizes[site.name].copy_(size.view(-1, *[1] * len(site.shape)))
+        for value, size, centre, least in self._tensors:
+            squares = (value - centre).square_().reshape(len(value), -1)
+            spread = squares.mean(1).sqrt_().clamp_(min=least)
+            size.copy_(spread.view(-1, *[1] * (value.ndim - 1)))
+
+
+def _least_size_of_cov_factor(family: Family) -> float:
+    """The jitter of each entry of V adds variance, so many entries must move slowly."""
+    return min(1.0, max(0.1, 20 / (family.size * family.rank) ** 0.5))

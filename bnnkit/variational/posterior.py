@@ -16,13 +16,22 @@ from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.guides.rank_one import RankOne
 from bnnkit.model.bnn import BNN
+from bnnkit.model.site import Site
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.model_record import restore_value
+from bnnkit.posterior.over_draws import stacked
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
 from bnnkit.variational.trace import ElboTrace
 
 _FEWEST_TO_PREDICT = 30
+_SINGLE_FIT = (
+    "Independent draws from a single variational fit agree by construction, however wrong the "
+    "fit. Run several restarts, such as chains=4."
+)
+# In prior stds. The Gaussian closest to a heavy-tailed prior is narrower than it is.
+_PRIOR_LIKE_SPREAD = 0.4
+_VANISHED_POINT = 0.05
 
 
 class VariationalFit(Samples):
@@ -55,6 +64,7 @@ class VariationalFit(Samples):
         self.default_draws = self.chains * self.draws
         self.draws_per_cycle = 1  # Unlike a sampler's, those of one cycle are independent.
         self.stats, self.statistics = {}, {}
+        self.single_fit = _SINGLE_FIT if self.chains == 1 else None
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:  # type: ignore[override]
@@ -80,6 +90,23 @@ class VariationalFit(Samples):
                 raise ValueError(f"The fit kept {count}, counting from 0, so no {name}={index}.")
         family = restore_family(self.bnn.adapted(), self._family.options())
         return Guide(family, self._parameters[chain, cycle])
+
+    def collapsed(self) -> list[str]:
+        """The weight matrices in which some restart ends no different from its prior.
+
+        Priors with center="net" are left out, as staying near them loses nothing.
+
+        Example:
+            >>> assert not fit.collapsed()
+        """
+        ends = [self._family.latent_moments(each) for each in self._parameters[:, -1]]
+        return [
+            name
+            for name, site in self.bnn.sites.items()
+            if len(site.shape) > 1
+            and site.prior.center != "net"
+            and any(_is_at_prior(site, mean[name], variance.get(name)) for mean, variance in ends)
+        ]
 
     def predict(self, x: Any, *, draws: int | None = None, seed: int | None = None) -> Prediction:
         """Predictions with uncertainty for the rows of `x`.
@@ -163,6 +190,9 @@ class VariationalFit(Samples):
         weights = self._family.draw(parameters, self._noise[chain, draw], component)
         return Draw(weights, {name: s[chain, draw] for name, s in self.statistics.items()})
 
+    def _block(self, places: list[int]) -> Draw:
+        return stacked([self._draw(place) for place in places])
+
 
 class StoredDraws(VariationalFit):
     """A view of a fit that never draws afresh."""
@@ -173,6 +203,14 @@ class StoredDraws(VariationalFit):
     predict = Samples.predict
     to_module = Samples.to_module
     _draws = Samples._draws
+
+
+def _is_at_prior(site: Site, mean: Tensor, variance: Tensor | None) -> bool:
+    distance = (mean - site.loc).abs()
+    if variance is None:
+        return bool(distance.max() < _VANISHED_POINT * site.std)
+    spread = variance.sqrt()
+    return bool((distance < spread).all() and spread.min() > _PRIOR_LIKE_SPREAD * site.std)
 
 
 def restore_family(bnn: BNN, options: dict[str, Any]) -> Family:
