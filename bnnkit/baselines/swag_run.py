@@ -14,7 +14,7 @@ from bnnkit.baselines.trainer import OptimizerName, Recipe, Trainer, default_epo
 from bnnkit.checks import check_count
 from bnnkit.data.batches import Augment
 from bnnkit.engine.progress import progress_bar
-from bnnkit.engine.run import BatchSize, Compile, Run, start_run
+from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.model import BNN
 from bnnkit.posterior.starts import Init, describe_init, starting_points
@@ -44,6 +44,7 @@ def swag(
     seed: int | None = None,
     device: Device | None = None,
     compile: Compile = "auto",
+    precision: Precision = "fp32",
     progress: bool = True,
 ) -> SWAG:
     """Train at a constant rate, and fit a Gaussian to snapshots of the weights.
@@ -77,7 +78,14 @@ def swag(
     snapshots = None if snapshots is None else check_count("snapshots", snapshots, minimum=2)
     recipe = Recipe(optimizer or ("adam" if lr is None else "sgd"), lr, momentum, prior_weight)
     with start_run(
-        bnn, data, batch_size=batch_size, seed=seed, device=device, compile=compile, augment=augment
+        bnn,
+        data,
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+        compile=compile,
+        augment=augment,
+        precision=precision,
     ) as run:
         if batch_size == "auto" and not isinstance(data, DataLoader):
             run = _with_several_batches(run)
@@ -95,9 +103,10 @@ def swag(
             make_room(run, draws),
         )
         dropped = (schedule.burn_in or 0) * per_epoch
-        trainer = Trainer(run, position, recipe, ramp=dropped // 2)
+        total = schedule.epochs * per_epoch
+        trainer = Trainer(run, position, recipe, ramp=dropped // 2, steps=total)
         steps = _warmed_up(schedule.steps(per_epoch), dropped // 10 if lr is None else 0)
-        with progress_bar(schedule.epochs * per_epoch, "SWAG", progress) as bar:
+        with progress_bar(total, "SWAG", progress) as bar:
             for _ in trainer.follow(steps, bar):
                 moments.add(position[0])
         gaussian = moments.gaussian()

@@ -53,14 +53,16 @@ class Trainer:
     net into the mode at zero before the data has shaped it.
     """
 
-    def __init__(self, run: Run, position: Tensor, recipe: Recipe, *, ramp: int) -> None:
+    def __init__(
+        self, run: Run, position: Tensor, recipe: Recipe, *, ramp: int, steps: int = 0
+    ) -> None:
         given = recipe.prior_weight
         self.prior_weight = _default_prior_weight(run.bnn) if given is None else given
         # Noise far from the residuals would scale the first gradients by orders of magnitude.
         fit_noise(run, position, self.prior_weight)
         self.position = position
         self._run, self._recipe, self._ramp = run, recipe, ramp
-        self._gradient = JointGradient(run, position, "train")
+        self._gradient = JointGradient(run, position, "train", steps)
         if recipe.optimizer == "adam":
             self._optimiser: Adam | SGD = Adam(position, (recipe.momentum, 0.999))
             self._lr = recipe.lr or _adam_lr(run.bnn)

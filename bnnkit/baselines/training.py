@@ -14,7 +14,7 @@ from bnnkit.checks import check_choice, check_count
 from bnnkit.data.batches import Augment
 from bnnkit.engine.draws import DrawStore
 from bnnkit.engine.progress import progress_bar
-from bnnkit.engine.run import BatchSize, Compile, start_run
+from bnnkit.engine.run import BatchSize, Compile, Precision, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Samples
@@ -70,6 +70,7 @@ def train(
     seed: int | None = None,
     device: Device | None = None,
     compile: Compile = "auto",
+    precision: Precision = "fp32",
     progress: bool = True,
 ) -> Ensemble:
     """Maximise log p(y | x, w) + prior_weight * log p(w), for one net or a deep ensemble.
@@ -98,7 +99,14 @@ def train(
     recipe = Recipe(optimizer, lr, momentum, prior_weight)
     check_choice("anneal", anneal, (True, False))
     with start_run(
-        bnn, data, batch_size=batch_size, seed=seed, device=device, compile=compile, augment=augment
+        bnn,
+        data,
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+        compile=compile,
+        augment=augment,
+        precision=precision,
     ) as run:
         epochs = epochs or default_epochs(run.batches.per_epoch)
         total = epochs * run.batches.per_epoch
@@ -106,7 +114,7 @@ def train(
         position = starting_points(run, init, members)
         if run.batches.per_epoch == 1:
             _warn_of_shared_starts(position)
-        trainer = Trainer(run, position, recipe, ramp=int(_PRIOR_RAMP * total))
+        trainer = Trainer(run, position, recipe, ramp=int(_PRIOR_RAMP * total), steps=total)
         with progress_bar(total, "Training", progress) as bar:
             for _ in trainer.follow(_steps(total, anneal), bar):
                 fit_noise(run, position, trainer.prior_weight)

@@ -22,7 +22,9 @@ class JointGradient:
             lambda weights, batch: run.bnn.log_likelihood(weights, *batch, mode),
             run.layout,
             position,
-            vectorise=run.vectorise,
+            run,
+            steps=steps,
+            row_parts=2,
         )
         self.prior = PriorGradient(list(run.bnn.sites.values()), position)
         self._num_rows = run.num_rows

@@ -1,6 +1,7 @@
 """The options that all methods share, checked and turned into the setting of one run."""
 
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,7 +14,14 @@ from bnnkit.checks import check_choice, check_count
 from bnnkit.data.batches import Augment, Minibatches
 from bnnkit.engine.layout import Layout
 from bnnkit.engine.notes import one_note
-from bnnkit.engine.runtime import Device, choose_device, choose_seed, seeded, threads
+from bnnkit.engine.runtime import (
+    Device,
+    choose_device,
+    choose_seed,
+    seeded,
+    threads,
+    worker_threads,
+)
 from bnnkit.model.binding import bind
 from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.model.layers import CONVOLUTIONS
@@ -35,15 +43,20 @@ class Run:
     layout: Layout  # of the model's sites
     batches: Minibatches
     generator: torch.Generator
-    vectorise: bool
     settings: dict[str, Any]  # for the record: plain JSON values
     threads: int  # the caller's number of torch threads
     compile: Compile
     precision: Precision
+    has_convolutions: bool
+    workers: Executor  # `threads` of them
 
     @property
     def num_rows(self) -> int:
         return len(self.batches.rows)
+
+    def keep_to_one_thread(self) -> None:
+        """Until the run ends. Short operations stall for long if a thread loses its core."""
+        torch.set_num_threads(1)
 
     def randn(self, *shape: int) -> Tensor:
         device, dtype = self.bnn.device, self.bnn.dtype
@@ -88,6 +101,11 @@ def start_run(
     seed, device = choose_seed(seed), choose_device(device, bnn.device)
     with seeded(seed, device) as generator, torch.inference_mode(False), torch.no_grad():
         bnn, rows = bind(bnn, data, device)
+        if precision == "bf16" and bnn.dtype != torch.float32:
+            raise ValueError(
+                f'precision="bf16" needs a float32 net, but this one is {bnn.dtype}. '
+                "Lift net.float(), or leave precision out."
+            )
         batch_size = min(batch_size or len(rows), len(rows))
         has_convolutions = any(isinstance(layer, CONVOLUTIONS) for layer in bnn.net.modules())
         work = batch_size * sum(tensor.numel() for tensor in bnn.net.parameters())
@@ -101,15 +119,20 @@ def start_run(
             "precision": precision,
         }
         callers_threads = torch.get_num_threads()
-        with threads(1 if is_small else callers_threads), one_note():
+        with (
+            threads(1 if is_small else callers_threads),
+            one_note(),
+            worker_threads(callers_threads) as workers,
+        ):
             yield Run(
                 bnn,
                 Layout({name: site.shape for name, site in bnn.sites.items()}),
                 Minibatches(rows, batch_size, generator, augment),
                 generator,
-                vectorise=compile is not False and not has_convolutions,
                 settings=settings,
                 threads=callers_threads,
                 compile=compile,
                 precision=precision,
+                has_convolutions=has_convolutions,
+                workers=workers,
             )

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -59,3 +60,18 @@ def threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def worker_threads(count: int) -> Iterator[Executor]:
+    """Threads that start when first used, and that each run torch's operations alone."""
+    pool = ThreadPoolExecutor(count, "bnnkit", _work_alone)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _work_alone() -> None:
+    torch.get_num_threads()  # A thread's first look takes the process's setting, over its own.
+    torch.set_num_threads(1)

@@ -9,7 +9,7 @@ from bnnkit.checks import check_count, check_fraction, check_positive, listed
 from bnnkit.data.batches import Augment
 from bnnkit.engine.joint import JointGradient
 from bnnkit.engine.progress import progress_bar
-from bnnkit.engine.run import BatchSize, Compile, Run, start_run
+from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.mcmc import defaults
 from bnnkit.mcmc.chains import Chains, Plan
@@ -37,6 +37,7 @@ def sgmcmc(
     seed: int | None = None,
     device: Device | None = None,
     compile: Compile = "auto",
+    precision: Precision = "fp32",
     progress: bool = True,
 ) -> Samples:
     """Draw from p(w | data)^(1 / temperature) by stochastic-gradient Langevin dynamics.
@@ -56,7 +57,8 @@ def sgmcmc(
         batch_size: The most rows in a batch. None: all. "auto": 128, or a DataLoader's own.
         augment: A function of (x, generator) that runs on each batch.
         device: None is a GPU if there is one.
-        compile: False runs the plain loop over chains.
+        compile: "auto" compiles if the run will repay it. False runs the plain loop over chains.
+        precision: "bf16" runs the net in bfloat16. Weights, noise and likelihood stay in float32.
 
     Raises:
         DivergenceError: A chain blew up.
@@ -72,7 +74,14 @@ def sgmcmc(
     momentum = None if momentum is None else check_fraction("momentum", momentum)
     refresh = None if refresh is None else check_count("refresh", refresh)
     with start_run(
-        bnn, data, batch_size=batch_size, seed=seed, device=device, compile=compile, augment=augment
+        bnn,
+        data,
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+        compile=compile,
+        augment=augment,
+        precision=precision,
     ) as run:
         per_epoch = run.batches.per_epoch
         schedule = schedule or defaults.default_schedule(per_epoch)

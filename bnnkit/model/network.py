@@ -87,7 +87,9 @@ class Network:
                 f"The net returns a {type(result).__name__}. It must return one tensor, or an "
                 "object with .logits. Wrap it in a module that picks the output."
             )
-        return outputs
+        # Under autocast, only the net works in bf16. The likelihood does not.
+        is_cast = outputs.dtype == torch.bfloat16 and torch.is_autocast_enabled(outputs.device.type)
+        return outputs.float() if is_cast else outputs
 
     def state(self, weights: Weights) -> dict[str, Tensor]:
         """Each weight under every name that holds it."""

@@ -11,7 +11,7 @@ from bnnkit.engine.run import start_run
 from bnnkit.priors import Gaussian, Laplace, Matern, Prior, StudentT
 from tests.architectures import ARCHITECTURES, example
 
-NEVER_TRACED = {"convolutional", "branching"}
+NEVER_TRACED = {"branching"}
 
 
 class Logistic(Prior):
