@@ -158,4 +158,4 @@ def _rotated(vectors: Tensor, basis: Tensor | None) -> Tensor:
 
 def _eigenpairs(matrices: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     values, vectors = torch.linalg.eigh(matrices)
-    return values.clamp(min=0), vectors.to(dtype, memory_format=torch.contiguous_format)
+    return values.clamp(min=0), vectors.to(dtype).contiguous()

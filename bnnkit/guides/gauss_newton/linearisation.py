@@ -1,4 +1,4 @@
-"""A net at fixed weights: its outputs and their derivatives, for a bounded run of rows at a time."""
+"""A net at fixed weights: its outputs and their derivatives, a bounded run of rows at a time."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -177,7 +177,7 @@ def row_jacobians(
     if vectorise:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            found = torch.vmap(by_transform, in_dims=(0, 1), out_dims=1)(x, seeds)
+            found = [g.transpose(0, 1) for g in torch.vmap(by_transform, (0, 1))(x, seeds)]
     else:
         by_row = map(by_autograd, range(count_rows(x)))
         found = [torch.stack(grads, 1) for grads in zip(*by_row, strict=True)]

@@ -23,9 +23,10 @@ from bnnkit.model.bnn import NOISE
 
 _PROBE_ROWS = 1000
 _PROBE_OUTPUTS = 2**15
-# A centre is untrained if it explains under a tenth of the targets' entropy or variance, and one
-# Newton step would gain this many nats per target.
-_UNTRAINED_GAIN = 0.02
+# A centre is untrained if it explains little of the targets' entropy or variance, and one Newton
+# step would gain much. A random net often explains a tenth by chance.
+_UNEXPLAINED_SHARE = 0.8
+_UNTRAINED_GAIN = 0.05  # nats per target
 
 
 class Probes(NamedTuple):
@@ -119,7 +120,8 @@ def warn_if_untrained(linear: Linearisation, batches: Minibatches, found: Survey
         float((block.to_eigenbasis(part).square() * block.variances(1.0).flatten()).sum()) / 2
         for block, part in zip(found.blocks, parts, strict=True)
     )
-    if gain > 1 + _UNTRAINED_GAIN * found.evidence.count:
+    by_chance = 1 + found.evidence.effective_weights(1.0) / 2  # what fitting the noise gains
+    if gain > by_chance + _UNTRAINED_GAIN * found.evidence.count:
         warnings.warn(
             "The net looks untrained: on the training data it does little better than a constant, "
             "and its weights are far from an optimum. Laplace does not train. Lift a trained net, "
@@ -132,11 +134,12 @@ def _explains_something(likelihood: Any, probes: Probes, log_noise: Tensor | Non
     if isinstance(likelihood, Classification):
         log_probs = likelihood.log_probs(probes.outputs).reshape(len(probes.y), -1)
         nll = -log_probs.gather(1, probes.y.unsqueeze(1)).mean()
-        return bool(nll < 0.9 * torch.special.entr(probes.y.bincount() / len(probes.y)).sum())
+        entropy = torch.special.entr(probes.y.bincount() / len(probes.y)).sum()
+        return bool(nll < _UNEXPLAINED_SHARE * entropy)
     assert isinstance(likelihood, Regression)
     mean = likelihood.moments(probes.outputs, log_noise)[0]
     y = probes.y.view_as(mean)
-    return bool(((y - mean).square().mean(0) < 0.9 * y.var(0, correction=0)).any())
+    return bool(((y - mean).square().mean(0) < _UNEXPLAINED_SHARE * y.var(0, correction=0)).any())
 
 
 def _first_noise(linear: Linearisation, batches: Minibatches) -> Tensor | None:
