@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,6 +111,12 @@ def read_stored(path: PathLike) -> Stored:
     return Stored(metadata["kind"], tensors, json.loads(metadata["header"]))
 
 
+def remove_partials(target: Path) -> None:
+    """Delete what a process left behind that was killed while it wrote `target`."""
+    for partial in target.parent.glob(f"{_partial_prefix(target)}*.partial"):
+        partial.unlink(missing_ok=True)
+
+
 def nest(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Put a group of tensors under one prefix of a file."""
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
@@ -126,7 +133,7 @@ def _write_pieces(path: PathLike, pieces: Iterable[bytes | memoryview], size: in
     if target.is_dir():
         raise ValueError(f"{target} is a folder. Give the name of a file.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = target.with_name(f"{_partial_prefix(target)}{uuid.uuid4().hex}.partial")
     disk = shutil.disk_usage(target.parent)
     no_space = (
         f"No space for {target}, which needs {size / 1e6:,.1f} MB. Any earlier file of that name "
@@ -146,6 +153,10 @@ def _write_pieces(path: PathLike, pieces: Iterable[bytes | memoryview], size: in
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _partial_prefix(target: Path) -> str:
+    return f".{zlib.crc32(os.fsencode(target.name)):08x}-"  # The name itself may be too long.
 
 
 def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bnnkit.checks import check_count, check_fraction
@@ -39,8 +39,10 @@ class Cyclical:
     explore: float = field(default=0.0, kw_only=True)
     draws: int = field(default=1, kw_only=True)
     burn_in: int | None = field(default=None, kw_only=True)
+    has_default_burn_in: bool = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "has_default_burn_in", self.burn_in is None)
         for name in ("cycles", "epochs", "draws"):
             object.__setattr__(self, name, check_count(name, getattr(self, name)))
         object.__setattr__(self, "explore", check_fraction("explore", self.explore))
@@ -131,6 +133,15 @@ def check_schedule(schedule: object) -> None:
             "schedule must be bk.schedules.Cyclical(cycles, epochs), "
             f"bk.schedules.Constant(epochs) or None, got {schedule!r}."
         )
+
+
+def with_cycles(schedule: Schedule, cycles: int | None) -> Schedule:
+    """The `cycles` option: another length, with the same burn-in."""
+    if cycles is None:
+        return schedule
+    if not isinstance(schedule, Cyclical):
+        raise ValueError(f"cycles={cycles} needs a Cyclical schedule, got {schedule}. Drop one.")
+    return replace(schedule, cycles=cycles)
 
 
 def _burn_in(given: int | None, total: int, unit: str) -> int:

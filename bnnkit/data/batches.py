@@ -74,8 +74,15 @@ class Minibatches:
 
     def epoch(self, chains: int) -> Iterator[Batch]:
         """Batches shaped [chains, rows, ...], which show each row to each chain once."""
-        order = torch.stack([self._order() for _ in range(chains)])
-        plan = [rows.flatten() for rows in order.tensor_split(self.per_epoch, dim=1)]
+        return self.read(self.orders(chains))
+
+    def orders(self, chains: int) -> Tensor:
+        return torch.stack([self._order() for _ in range(chains)])
+
+    def read(self, orders: Tensor, first: int = 0) -> Iterator[Batch]:
+        """The batches of one epoch, from number `first` on."""
+        chains = len(orders)
+        plan = [rows.flatten() for rows in orders.tensor_split(self.per_epoch, dim=1)[first:]]
 
         def by_chain(tensor: Tensor) -> Tensor:
             return tensor.view(chains, -1, *tensor.shape[1:])
@@ -83,9 +90,8 @@ class Minibatches:
         for x, y in self.rows.read(plan):
             yield Batch(map_inputs(by_chain, self._augmented(x)), by_chain(y))
 
-    def endless(self, chains: int) -> Iterator[Batch]:
-        while True:
-            yield from self.epoch(chains)
+    def endless(self, chains: int) -> "Endless":
+        return Endless(self, chains)
 
     def inputs(self, most: int) -> Iterator[Inputs]:
         """Up to `most` batches of one shuffled epoch, with no chain dimension or augmentation."""
@@ -115,3 +121,28 @@ class Minibatches:
         ):
             raise ValueError("augment(x, generator) must return inputs with the same rows as x.")
         return map_inputs(Tensor.contiguous, changed)
+
+
+class Endless(Iterator[Batch]):
+    """Epoch after epoch. Unlike a generator, it can be saved at any batch."""
+
+    SAVED = ("_orders", "_place")
+
+    def __init__(self, batches: Minibatches, chains: int) -> None:
+        self._batches, self._chains, self._per_epoch = batches, chains, batches.per_epoch
+        self._orders: Tensor | None = None
+        self._place = 0
+        self._rest: Iterator[Batch] = iter(())
+
+    def __next__(self) -> Batch:
+        if self._orders is None:
+            self._orders, self._place = self._batches.orders(self._chains), 0
+            self._rest = self._batches.read(self._orders)
+        self._place += 1
+        if self._place == self._per_epoch:
+            self._orders = None
+        return next(self._rest)
+
+    def restored(self) -> None:
+        if self._orders is not None:
+            self._rest = self._batches.read(self._orders, self._place)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from bnnkit.engine.memory import allocate
 from bnnkit.engine.run import Run
+from bnnkit.files import nest, unnest
 
 
 class DrawStore:
@@ -44,6 +45,23 @@ class DrawStore:
     def statistics(self) -> dict[str, Tensor]:
         """{buffer name: [chains, draws, ...]}."""
         return {name: values[:, : self.count] for name, values in self._statistics.items()}
+
+    def since(self, first: int) -> dict[str, Tensor]:
+        """The draws from number `first` on, for a checkpoint."""
+        buffers = {"weights": self._flat} | nest("statistics", self._statistics)
+        return {name: values[:, first : self.count] for name, values in buffers.items()}
+
+    def put_back(self, tensors: dict[str, Tensor]) -> None:
+        """The inverse of `since`."""
+        statistics = unnest("statistics", tensors)
+        for draw, position in enumerate(tensors["weights"].unbind(1)):
+            self._flat[:, self.count] = position
+            for chain in range(len(position)):
+                own = {
+                    name: s[chain, draw].to(self._run.bnn.device) for name, s in statistics.items()
+                }
+                self._keep_statistics(chain, own)
+            self.count += 1
 
     def _keep_statistics(self, chain: int, statistics: dict[str, Tensor]) -> None:
         for name, value in statistics.items():

@@ -22,3 +22,8 @@ def progress_bar(total: int, description: str, enabled: bool, unit: str = "step"
         maxinterval=60.0,
         smoothing=0.0,
     )
+
+
+def start_at(bar: Any, done: int) -> None:
+    """Count the steps of an earlier call, without their making this one look fast."""
+    bar.initial = bar.n = bar.last_print_n = done

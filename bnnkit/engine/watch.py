@@ -16,6 +16,8 @@ class Watch:
         fix: What the user should change.
     """
 
+    SAVED = ("step", "_values")
+
     def __init__(self, what: str, fix: str) -> None:
         self.step = 0
         self._what, self._fix = what, fix

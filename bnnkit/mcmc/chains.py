@@ -1,5 +1,6 @@
 """The sampler's loop: warm up, follow the schedule, tune while burning in, keep the draws."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.draws import DrawStore
 from bnnkit.engine.joint import JointGradient
+from bnnkit.engine.progress import start_at
 from bnnkit.engine.run import Run
 from bnnkit.engine.watch import Watch
 from bnnkit.errors import DivergenceError
@@ -22,9 +25,9 @@ from bnnkit.schedules import Cyclical, Schedule, Step
 
 _MOST_RETRIES = 8
 _RUNAWAY = 1e3  # kinetic energy, as a multiple of all the energy that a chain started with
+_RUNAWAY_WHEN_SETTLED = 20.0  # the same, of the kinetic and the thermal energy at a cycle's end
 _OBSERVATIONS = 16  # between two tunings
 _WORK_PER_BLOCK = 1e10  # rows × weights × steps between two looks at the chains: under a second
-_PROFILE_BINS = 10
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,22 @@ class Plan:
 
 
 class Chains:
-    """All chains of one run. They move in blocks of steps, between which they are looked at."""
+    """All chains of one run. They move in blocks of steps, between which they are looked at.
+
+    Attributes:
+        draws: How many of those in `store` are complete, with all others of their cycle.
+    """
+
+    SAVED = (
+        *("_langevin", "_metropolis", "recorder", "tuner", "_watch", "draws", "_windows", "_taken"),
+        *("_h", "retries", "_is_tuning_due", "_was_noisy", "_energy", "_safe_position"),
+    )
 
     def __init__(self, run: Run, position: Tensor, gradient: JointGradient, plan: Plan) -> None:
         self._run, self._plan = run, plan
+        self.draws = 0
+        self._windows: list[int] = []  # of the warm-up that is still to come
+        self._taken = 0  # steps of the first window or, if none is left, of the schedule
         self.store = DrawStore(run, len(position), plan.schedule.total_draws)
         self._langevin = langevin_for(run, position, gradient)
         self._metropolis = Metropolis(run, self._langevin) if plan.metropolis else None
@@ -52,18 +67,16 @@ class Chains:
         exposure = defaults.exposure(plan.schedule, run.batches.per_epoch, plan.momentum)
         self.tuner = Tuner(run, self._langevin, plan.temperature, exposure)
         self._h = math.inf if plan.lr is None else math.sqrt(plan.lr / run.num_rows)
-        self._retries, self._is_tuning_due, self._was_noisy = 0, True, True
-        self._cycle_values: list[Tensor] = []
+        self.retries, self._is_tuning_due, self._was_noisy = 0, True, True
         fix = "Lower lr, or leave it out to have it tuned."
         if plan.lr is None:
             fix = "Pass a small lr, or scale the inputs and the targets to about 1."
         self._watch = Watch("log-likelihood", fix)
-        self._energy = self._starting_energy()
+        self._energy = self._safe_position = position.new_empty(0)
         self._longest_block = 50
         if isinstance(self._langevin, NativeLangevin):
             work = run.batches.batch_size * position.numel()
             self._longest_block = min(2000, math.ceil(_WORK_PER_BLOCK / work))
-        self.tuner.observe()
 
     @property
     def lr(self) -> float:
@@ -74,37 +87,64 @@ class Chains:
     def mass(self) -> Tensor:
         return self._langevin.mass
 
-    def warm_up(self, windows: list[int], bar: Any) -> None:
+    def advance(
+        self, windows: list[int], steps: Iterable[Step], checkpoint: Checkpoint, bar: Any
+    ) -> None:
+        """Warm up for `windows`, then follow the schedule, from wherever the checkpoint was."""
+        self._checkpoint = checkpoint
+        checkpoint.resume(chains=self)
+        if not len(self._energy):
+            self._windows, self._energy = list(windows), self._starting_energy()
+            self._safe_position = self._langevin.position.clone()
+            self.tuner.observe()
+        start_at(bar, max(0, sum(windows) - sum(self._windows) + self._taken))
+        self._warm_up(bar)
+        if self.draws < self._plan.schedule.total_draws:
+            self._sample(steps, bar)
+        checkpoint.finish()
+
+    def _warm_up(self, bar: Any) -> None:
         """Fall towards the posterior at a constant step, tuning often, with high friction."""
-        for length in windows:
+        while self._windows:
+            length = self._windows[0]
             self._langevin.decay = min(self._plan.momentum, 1 - 3 / length)
             steps = (Step(1.0, True, False, t == length - 1, True) for t in range(length))
             self._follow(steps, length, bar, is_corrected=False)
+            self._windows, self._taken = self._windows[1:], 0
 
-    def sample(self, steps: Iterable[Step], bar: Any) -> None:
+    def _sample(self, steps: Iterable[Step], bar: Any) -> None:
         langevin, schedule = self._langevin, self._plan.schedule
         langevin.decay, langevin.refresh = self._plan.momentum, self._plan.refresh
-        # Cycles start on an epoch.
-        langevin.batches = self._run.batches.endless(len(langevin.position))
-        langevin.steps += -langevin.steps % self._run.batches.per_epoch
+        if not self._taken:  # Cycles start on an epoch.
+            langevin.batches = self._run.batches.endless(len(langevin.position))
+            langevin.steps += -langevin.steps % self._run.batches.per_epoch
         epochs = schedule.epochs if isinstance(schedule, Cyclical) else schedule.burn_in or 0
         self._follow(steps, epochs * self._run.batches.per_epoch, bar, is_corrected=True)
 
     def _follow(self, steps: Iterable[Step], stretch: int, bar: Any, *, is_corrected: bool) -> None:
         """`stretch` is the number of steps between two tunings."""
         tuning_block = min(self._longest_block, max(2, stretch // _OBSERVATIONS))
+        steps = itertools.islice(steps, self._taken, None)
         for block in _blocks(steps, tuning_block, self._longest_block):
             if self._is_tuning_due:
                 self._tune()
-            try:
-                self._take(block, is_corrected)
-            except DivergenceError:
-                can_retry = self._plan.lr is None and self._retries < _MOST_RETRIES
-                if not (block[0].burning_in and can_retry):
-                    raise
-                self._go_back()
+            self._take_or_retry(block, is_corrected)
             self._after(block[-1])
+            self._taken += len(block)
+            self._checkpoint.offer(block[-1].keep or block[-1].ends_cycle)
             bar.update(len(block))
+
+    def _take_or_retry(self, block: list[Step], is_corrected: bool) -> None:
+        # A cycle's draws come from its shortest steps, so a cycle can lose its longest unharmed.
+        may_change = block[0].burning_in or isinstance(self._plan.schedule, Cyclical)
+        while True:
+            try:
+                return self._take(block, is_corrected)
+            except DivergenceError:
+                if not (self._plan.lr is None and may_change and self.retries < _MOST_RETRIES):
+                    raise
+                self._watch.step -= len(block)
+                self._go_back()
 
     def _take(self, block: list[Step], is_corrected: bool) -> None:
         first, langevin, temperature = block[0], self._langevin, self._plan.temperature
@@ -122,7 +162,7 @@ class Chains:
         kinetic = langevin.whitened_momentum().square().sum(1) / 2
         self._watch.require(kinetic < _RUNAWAY * self._energy, "its energy has run away")
         if isinstance(self._plan.schedule, Cyclical) and not first.burning_in:
-            self._cycle_values.append(values)
+            self.recorder.follow(values)
 
     def _after(self, step: Step) -> None:
         if step.burning_in and (self._plan.lr is None or self._plan.mass is None):
@@ -135,12 +175,13 @@ class Chains:
         if self._metropolis is not None and (step.keep or step.burning_in):
             rate = self._metropolis.take_rate()
             if step.keep:
-                record["acceptance"] = rate
-        if step.ends_cycle and self._cycle_values:
-            profile = _profile(torch.cat(self._cycle_values), self._run.batches.per_epoch)
-            self._cycle_values = []
-            for record in self.recorder.records[-self._plan.schedule.draws_per_cycle :]:
-                record["cycle_log_likelihood"] = profile
+                self.recorder.add("acceptance", rate)
+        per_cycle = self._plan.schedule.draws_per_cycle
+        if step.ends_cycle:
+            self.recorder.end_cycle(per_cycle)
+            self._mark_safe()
+        if self.store.count % per_cycle == 0:
+            self.draws = self.store.count
 
     def _tune(self) -> None:
         plan, langevin = self._plan, self._langevin
@@ -149,13 +190,21 @@ class Chains:
             mass = mass.clamp(min=1)  # A given lr is a bound.
         langevin.set_mass(mass)
         if plan.lr is None:
-            self._h = min(self.tuner.step_size() / 2**self._retries, 3 * self._h)
-        self._safe_position, self._is_tuning_due = langevin.position.clone(), False
+            self._h = min(self.tuner.step_size() / 2**self.retries, 3 * self._h)
+        self._is_tuning_due = False
         langevin.redraw(plan.temperature)
         self.tuner.forget()
 
+    def _mark_safe(self) -> None:
+        self._safe_position = self._langevin.position.clone()
+        if self._plan.lr is None and not self._windows:
+            # Past the warm-up a tuned chain is near equilibrium, so less heat is a runaway.
+            kinetic = self._langevin.whitened_momentum().square().sum(1) / 2
+            thermal = (self._run.layout.size + 50) * max(1.0, self._plan.temperature)
+            self._energy = (kinetic + thermal) * _RUNAWAY_WHEN_SETTLED / _RUNAWAY
+
     def _go_back(self) -> None:
-        self._retries += 1
+        self.retries += 1
         self._h /= 2
         self._langevin.position.copy_(self._safe_position)
         self._langevin.redraw(self._plan.temperature)
@@ -186,10 +235,3 @@ def _blocks(steps: Iterable[Step], while_tuning: int, later: int) -> Iterator[li
         ):
             yield block
             block = []
-
-
-def _profile(values: Tensor, per_epoch: int) -> Tensor:
-    """The mean log-likelihood of all rows in each part of a cycle, from that of its batches."""
-    epochs = values.double().unflatten(0, (-1, per_epoch)).sum(1)
-    parts = epochs.tensor_split(min(_PROFILE_BINS, len(epochs)))
-    return torch.stack([part.mean(0) for part in parts], dim=1)

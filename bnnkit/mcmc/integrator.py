@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.batches import ArrayRows
+from bnnkit.engine.dense import find_kernel
 from bnnkit.engine.gradient import AddGradient
 from bnnkit.engine.joint import JointGradient
 from bnnkit.engine.layout import Layout
@@ -41,6 +43,8 @@ class Langevin:
     vary, because a mode that swings in time with a fixed gap would never be damped.
     """
 
+    SAVED = ("position", "momentum", "mass", "batches", "steps", "owed")
+
     def __init__(
         self,
         position: Tensor,
@@ -61,6 +65,9 @@ class Langevin:
         """One mass per tensor. Follow this with `redraw`: the old momentum does not suit it."""
         self.mass, each = mass, self._layout.spread(mass)
         self.root_mass, self.inverse_mass = each.sqrt(), each.reciprocal()
+
+    def restored(self) -> None:
+        self.set_mass(self.mass)
 
     def redraw(self, temperature: float) -> None:
         self.momentum.zero_()
@@ -131,9 +138,20 @@ def langevin_for(run: Run, position: Tensor, gradient: JointGradient) -> Langevi
     """In the kernel if the whole step can be there, else with torch around the gradient."""
     batches, kernel = run.batches, gradient.likelihood
     arguments = position, run.layout, gradient.add_to, batches.endless(len(position)), run.generator
-    is_plain = batches.augment is None and knows_priors(run.bnn)
-    if not (is_plain and isinstance(kernel, Kernel) and isinstance(batches.rows, ArrayRows)):
+    if not (isinstance(kernel, Kernel) and _is_plain(run)):
         return Langevin(*arguments)
+    assert isinstance(batches.rows, ArrayRows)
     native = NativeLangevin(*arguments)
     native.kernel, native.rows, native.per_epoch = kernel, batches.rows, batches.per_epoch
     return native
+
+
+def runs_in_kernel(run: Run) -> bool:
+    """Whether a long run's whole steps will be in the kernel."""
+    position = torch.empty(1, run.layout.size, device="meta")
+    return _is_plain(run) and find_kernel(run, position, "sample", sys.maxsize) is not None
+
+
+def _is_plain(run: Run) -> bool:
+    batches = run.batches
+    return batches.augment is None and isinstance(batches.rows, ArrayRows) and knows_priors(run.bnn)

@@ -23,6 +23,8 @@ class Metropolis:
         scale: Multiplies every step size. It moves only while `adapting`.
     """
 
+    SAVED = ("scale", "adaptations", "accepted", "proposed")
+
     def __init__(self, run: Run, chains: Langevin) -> None:
         if run.bnn.network.has_statistics or run.batches.augment or run.precision != "fp32":
             raise ValueError(

@@ -10,6 +10,7 @@ from bnnkit.mcmc.integrator import Langevin
 
 _FEWEST_FOR_CONTROL = 20
 _NOISE_DIRECTIONS = 4
+_PROFILE_BINS = 10
 
 
 def evaluate_fully(run: Run, chains: Langevin) -> tuple[Tensor, Tensor, Tensor]:
@@ -25,14 +26,20 @@ def evaluate_fully(run: Run, chains: Langevin) -> tuple[Tensor, Tensor, Tensor]:
 class Recorder:
     """Keeps one record, {name: [chains, ...]}, per draw."""
 
+    SAVED = ("_columns", "_cycle_values")
+
     def __init__(self, run: Run, chains: Langevin) -> None:
         self._run, self._chains = run, chains
         sites = run.bnn.sites.items()
         self._centre = run.layout.flatten({name: s.loc.expand(s.shape) for name, s in sites})
-        self.records: list[dict[str, Tensor]] = []
+        self._columns: dict[str, list[Tensor]] = {}
+        self._cycle_values: list[Tensor] = []
+
+    def add(self, name: str, value: Tensor) -> None:
+        self._columns.setdefault(name, []).append(value)
 
     def record(self) -> dict[str, Tensor]:
-        """Measure every chain. The caller may add to the record."""
+        """Measure every chain. The caller may `add` more to this draw."""
         layout, position = self._run.layout, self._chains.position
         log_likelihood, log_prior, gradient = evaluate_fully(self._run, self._chains)
         momentum = self._chains.whitened_momentum(gradient)
@@ -48,15 +55,27 @@ class Recorder:
         }
         if self._run.batches.per_epoch > 1:
             record["minibatch_temperature"] = self._along_noise(momentum, gradient)
-        self.records.append(record)
+        for name, value in record.items():
+            self.add(name, value)
         return record
 
-    def stats(self) -> dict[str, Tensor]:
+    def follow(self, values: Tensor) -> None:
+        """Take the batches' log-likelihoods, as [steps, chains], in a cycle that gives draws."""
+        self._cycle_values.append(values)
+
+    def end_cycle(self, draws: int) -> None:
+        """Give the cycle's draws the mean log-likelihood of all rows in each part of it."""
+        if self._cycle_values:
+            values, self._cycle_values = torch.cat(self._cycle_values), []
+            epochs = values.double().unflatten(0, (-1, self._run.batches.per_epoch)).sum(1)
+            parts = epochs.tensor_split(min(_PROFILE_BINS, len(epochs)))
+            profile = torch.stack([part.mean(0) for part in parts], dim=1)
+            for _ in range(draws):
+                self.add("cycle_log_likelihood", profile)
+
+    def stats(self, draws: int) -> dict[str, Tensor]:
         """{name: [chains, draws]}, with one more dimension for the sites in the temperatures."""
-        stats = {
-            name: torch.stack([record[name] for record in self.records], dim=1).cpu()
-            for name in self.records[0]
-        }
+        stats = {name: torch.stack(c[:draws], dim=1).cpu() for name, c in self._columns.items()}
         temperature = _controlled(stats.pop("virial"), stats.pop("control"))
         return stats | {"configurational_temperature": temperature}
 

@@ -7,16 +7,19 @@ from torch import Tensor
 
 from bnnkit.checks import check_count, check_fraction, check_positive, listed
 from bnnkit.data.batches import Augment
+from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.joint import JointGradient
 from bnnkit.engine.progress import progress_bar
 from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
+from bnnkit.engine.stopping import until_stopped
+from bnnkit.files import PathLike
 from bnnkit.mcmc import defaults
 from bnnkit.mcmc.chains import Chains, Plan
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points
-from bnnkit.schedules import Schedule, check_schedule
+from bnnkit.schedules import Schedule, check_schedule, with_cycles
 
 
 def sgmcmc(
@@ -26,6 +29,7 @@ def sgmcmc(
     chains: int = 4,
     temperature: float = 1.0,
     schedule: Schedule | None = None,
+    cycles: int | None = None,
     lr: float | None = None,
     momentum: float | None = None,
     mass: Mapping[str, float] | float | None = None,
@@ -38,30 +42,36 @@ def sgmcmc(
     device: Device | None = None,
     compile: Compile = "auto",
     precision: Precision = "fp32",
+    checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Samples:
     """Draw from p(w | data)^(1 / temperature) by stochastic-gradient Langevin dynamics.
 
-    Options left at None are chosen for you, and `samples.settings` has what was chosen.
+    Options left at None are chosen for you, and `samples.settings` has what was chosen. Ctrl-C
+    returns the draws so far, with `interrupted` True.
 
     Args:
         data: (x, y) as tensors, arrays or pandas objects; a Dataset; or a DataLoader.
         chains: Independent chains, each with its own start and order of rows.
         schedule: `bk.schedules.Cyclical` or `Constant`.
+        cycles: Replaces the schedule's number of cycles, and keeps its burn-in.
         lr: The largest step, in the units of SGD on the mean loss per row.
         momentum: The share of the momentum that survives a step. 0 is SGLD.
         mass: The preconditioner, as {site name: mass} or one number. It divides lr.
         refresh: Steps between two injections of noise, on average.
         metropolis: Correct each trajectory by Metropolis-Hastings, which removes the step's bias.
         init: "fresh" for dispersed starts, "net" for the net's own weights, or a Posterior.
-        batch_size: The most rows in a batch. None: all. "auto": 128, or a DataLoader's own.
+        batch_size: The most rows in a batch. None: all. "auto": a DataLoader's own; all, for a
+            small problem or with `metropolis`; else 128.
         augment: A function of (x, generator) that runs on each batch.
         device: None is a GPU if there is one.
         compile: "auto" compiles if the run will repay it. False runs the plain loop over chains.
         precision: "bf16" runs the net in bfloat16. Weights, noise and likelihood stay in float32.
+        checkpoint: A file that is kept up to date. The same call goes on from it, and one with
+            more cycles extends the run.
 
     Raises:
-        DivergenceError: A chain blew up.
+        DivergenceError: A chain blew up. Its `samples` are the draws until then.
 
     Example:
         >>> samples = bk.sgmcmc(bnn, (x, y), chains=4, seed=0)
@@ -73,48 +83,59 @@ def sgmcmc(
     lr = None if lr is None else check_positive("lr", lr)
     momentum = None if momentum is None else check_fraction("momentum", momentum)
     refresh = None if refresh is None else check_count("refresh", refresh)
+    saved = Checkpoint(checkpoint, "sgmcmc")
     with start_run(
         bnn,
         data,
-        batch_size=batch_size,
-        seed=seed,
+        batch_size=None if metropolis and batch_size == "auto" else batch_size,
+        all_rows_up_to=defaults.ALL_ROWS_UP_TO,
+        seed=saved.seed(seed),
         device=device,
         compile=compile,
         augment=augment,
         precision=precision,
     ) as run:
         per_epoch = run.batches.per_epoch
-        schedule = schedule or defaults.default_schedule(per_epoch)
+        schedule = schedule or defaults.default_schedule(run)
+        schedule = saved.extended(with_cycles(schedule, cycles))
         steps, total = schedule.steps(per_epoch), schedule.total_epochs * per_epoch
         if momentum is None:
             momentum = defaults.default_momentum(schedule, per_epoch)
-        refresh = refresh or defaults.default_refresh(chains * run.layout.size, momentum)
+        refresh = refresh or defaults.default_refresh(run.layout.size, momentum)
         plan = Plan(schedule, temperature, momentum, refresh, lr, _masses(run, mass), metropolis)
         position = starting_points(run, init, chains)
+        options = {"chains": chains, **vars(plan), "init": describe_init(init)}
+        saved.begin(run, options, start=None if init == "fresh" else position)
         gradient = JointGradient(run, position, steps=total)
         runner = Chains(run, position, gradient, plan)
+        saved.track(runner.store, gradient.likelihood.describe)
         windows = defaults.warm_up_windows(total) if lr is None else []
         with progress_bar(total + sum(windows), f"Sampling {chains} chains", progress) as bar:
-            runner.warm_up(windows, bar)
-            runner.sample(steps, bar)
-    settings = {
-        "chains": chains,
-        "temperature": temperature,
+            return until_stopped(
+                lambda: runner.advance(windows, steps, saved, bar),
+                lambda marks: _samples(run, runner, options, saved.gradient_path(), marks),
+            )
+
+
+def _samples(
+    run: Run, runner: Chains, options: dict[str, Any], gradient: str, marks: dict[str, Any]
+) -> Samples | None:
+    if not runner.draws:
+        return None
+    runner.store.count, schedule = runner.draws, options["schedule"]
+    chosen = {
         "schedule": repr(schedule),
-        "lr": lr or runner.lr,
-        "momentum": momentum,
+        "lr": options["lr"] or runner.lr,
         "mass": dict(zip(run.bnn.sites, runner.mass.tolist(), strict=True)),
-        "refresh": refresh,
-        "metropolis": metropolis,
-        "init": describe_init(init),
-        "gradient": gradient.likelihood.describe(),
+        "retries": runner.retries,
+        "gradient": gradient,
     }
     return Samples.of_run(
         run.bnn,
         runner.store.weights(),
         "SG-MCMC",
-        settings | run.settings,
-        stats=runner.recorder.stats(),
+        options | chosen | run.settings | marks,
+        stats=runner.recorder.stats(runner.draws),
         statistics=runner.store.statistics(),
         draws_per_cycle=schedule.draws_per_cycle,
     )

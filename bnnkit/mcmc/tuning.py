@@ -9,15 +9,17 @@ from torch import Tensor
 from bnnkit.data.batches import Batch
 from bnnkit.engine.run import Run
 from bnnkit.mcmc.integrator import Langevin
+from bnnkit.mcmc.recording import evaluate_fully
 
-_STIFFNESS = float(os.environ.get("STIFF", 1.0))  # h² λ at most. The integrator is unstable from 4.
+_STIFFNESS = 1.0  # h² λ at most. The integrator is unstable from 4.
 _STIFFNESS_AT_DRAWS = 0.1  # inflates the stiffest variance by 2.5%
-_HEAT_AT_DRAWS = 0.02  # what minibatch noise may add to a tensor's temperature, as a share of T
-_HEAT_PER_ROW = float(
-    os.environ.get("HEAT", 0.15)
-)  # nats that it may add to the loss at the longest step
+# What the errors of a step may add to the temperature of a draw, as a share of T.
+_HEAT_AT_DRAWS = 0.02  # in any tensor
+_HEAT_ALONG_NOISE = 0.1  # in the few directions that minibatch noise points in
+_HEAT_PER_ROW = 0.15  # nats that minibatch noise may add to a row's loss at the longest step
 _PRIOR_STIFFNESS = 8.0  # stands in for the kink of a Laplace prior, in units of 1 / std²
 _POWER_ITERATIONS = 6
+_TRIAL_STEPS = range(8, 101)  # of the frictionless trajectory that measures the energy error
 
 
 class Tuner:
@@ -26,6 +28,8 @@ class Tuner:
     Args:
         exposure: The share of the largest lr that still acts on a draw: 1 if it is constant.
     """
+
+    SAVED = ("_batches", "_direction", "_count", "_origin", "_shift", "_sums", "_along")
 
     def __init__(self, run: Run, chains: Langevin, temperature: float, exposure: float) -> None:
         self._run, self._chains = run, chains
@@ -43,12 +47,19 @@ class Tuner:
         self._shift = torch.zeros_like(self._origin)
         # Per tensor: the squared gradient, its minibatch variance and the squared shift.
         self._sums = self._origin.new_zeros(3, len(self._prior_std), dtype=torch.float64)
+        self._along = self._sums.new_zeros(())  # the whitened noise's variance along itself
 
     def observe(self) -> None:
-        first = self._gradient(next(self._batches))
-        second = self._gradient(next(self._batches)) if self._is_noisy else first
+        gradient = self._gradient(next(self._batches))
+        noise = torch.zeros_like(gradient)
+        if self._is_noisy:
+            second, third, fourth = (self._gradient(next(self._batches)) for _ in range(3))
+            noise = (gradient - second) / math.sqrt(2)
+            direction = (third - fourth) / self._chains.root_mass
+            along = (noise / self._chains.root_mass * direction / _norm(direction)).sum(1)
+            self._along += along.nan_to_num(0.0).double().square().mean()
         shift = self._chains.position - self._origin
-        terms = (first, (first - second) / math.sqrt(2), shift)
+        terms = (gradient, noise, shift)
         self._sums += torch.stack([self._run.layout.means(t.double() ** 2).mean(0) for t in terms])
         self._shift += shift.mean(0)
         self._count += 1
@@ -64,7 +75,7 @@ class Tuner:
         # Chains that have not spread out yet are taken to be as wide as the gradient implies.
         square = square + self._temperature / self._prior_std**2
         variance = variance.clamp(min=self._temperature**2 / square)
-        log_mass = (square / variance).log() / 2 * float(os.environ.get("POW", 1))
+        log_mass = (square / variance).log() / 2
         sizes = log_mass.new_tensor(self._run.layout.sizes)
         return (log_mass - log_mass @ sizes / sizes.sum()).exp().to(self._origin.dtype)
 
@@ -74,19 +85,50 @@ class Tuner:
         prior = (_PRIOR_STIFFNESS / (mass * self._prior_std**2)).max()
         curvature = max(self._curvature(), float(prior))
         limits = [min(_STIFFNESS, _STIFFNESS_AT_DRAWS / self._exposure) / curvature]
+        if not (self._sums[1].any() and self._along):
+            h = math.sqrt(limits[0])
+            return h if self._is_noisy else self._within_energy_error(h)
         # Minibatch noise of variance V raises the temperature by h² V / (M (1 - a²)).
-        heat = self._sums[1] / self._count / mass / (1 - self._chains.decay**2)
-        if heat.any():
-            per_row = float(heat @ heat.new_tensor(self._run.layout.sizes)) / 2 / self._run.num_rows
-            limits.append(_HEAT_PER_ROW / per_row)
-            limits.append(_HEAT_AT_DRAWS * self._temperature / self._exposure / float(heat.max()))
+        per_variance = 1 / self._count / (1 - self._chains.decay**2)
+        heat = self._sums[1] / mass * per_variance
+        per_row = float(heat @ heat.new_tensor(self._run.layout.sizes)) / 2 / self._run.num_rows
+        allowed = self._temperature / self._exposure
+        limits += [_HEAT_PER_ROW / per_row, _HEAT_AT_DRAWS * allowed / float(heat.max())]
+        limits.append(_HEAT_ALONG_NOISE * allowed / float(self._along * per_variance))
         if os.environ.get("DEBUG"):
-            print(
-                "lr limits",
-                [f"{x * self._run.num_rows:.3g}" for x in limits],
-                mass.numpy().round(2),
-            )
+            print("lr limits", [f"{x * self._run.num_rows:.3g}" for x in limits])
         return math.sqrt(min(limits))
+
+    def _within_energy_error(self, h: float) -> float:
+        """`h`, shortened if the energy that a trajectory gains would heat the draws.
+
+        Smooth targets conserve energy, but each kink of ReLU or of a Laplace prior adds some, at
+        a rate that grows as h³.
+        """
+        chains, friction = self._chains, 1 - self._chains.decay**2
+        steps = min(int(0.5 / friction), _TRIAL_STEPS[-1])
+        if steps not in _TRIAL_STEPS:
+            return h
+        start, decay = chains.position.clone(), chains.decay
+        chains.redraw(self._temperature)
+        before, _ = self._energies()
+        chains.decay = 1.0
+        chains.advance([h] * steps, self._temperature)
+        after, kinetic = self._energies()
+        chains.decay = decay
+        chains.position.copy_(start)
+        # A quarter of T is left for the part of the error that only swings to and fro.
+        gain = ((after - before).mean() - self._temperature / 4) / kinetic.mean() / steps
+        excess = float(gain) / friction * self._exposure / _HEAT_AT_DRAWS
+        if os.environ.get("DEBUG"):
+            print("lr", h * h * self._run.num_rows, "excess", excess, (after - before).numpy())
+        return h / min(2.0, max(1.0, excess) ** (1 / 3)) if math.isfinite(excess) else h / 2
+
+    def _energies(self) -> tuple[Tensor, Tensor]:
+        """Each chain's total and kinetic energy."""
+        log_likelihood, log_prior, gradient = evaluate_fully(self._run, self._chains)
+        kinetic = self._chains.whitened_momentum(gradient).double().square().sum(1) / 2
+        return kinetic - log_likelihood - log_prior, kinetic
 
     def _curvature(self) -> float:
         """The largest eigenvalue of the preconditioned Hessian, in any chain.

@@ -49,6 +49,11 @@ class Posterior(ABC):
         self.method = method
         self.settings = dict(settings)
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C or a divergence ended the run early."""
+        return bool(self.settings.get("interrupted"))
+
     def predict(self, x: Any, *, draws: int | None = None, seed: int | None = None) -> Prediction:
         """Predictions with uncertainty for the rows of `x`.
 
@@ -110,7 +115,7 @@ class Posterior(ABC):
 
     def describe(self) -> list[str]:
         """Facts about the fit that its settings do not show, for `print` and the report."""
-        return []
+        return ["interrupted: these are the results so far"] if self.interrupted else []
 
     def __repr__(self) -> str:
         size = sum(site.size for site in self.bnn.sites.values())
@@ -208,7 +213,7 @@ def _moments_in_place(
     for part in outputs.split(step, dim=1):
         mean, noise = likelihood.moments(part, log_noise)  # The noise is the same on every row.
         part.copy_(mean)
-    return outputs, noise
+    return outputs, noise.clone()
 
 
 def _room_for_outputs(draws: int, rows: int, one_row: Tensor) -> Tensor:

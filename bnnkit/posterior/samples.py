@@ -134,7 +134,8 @@ class Samples(Posterior):
         return {name: w[:count, -1] for name, w in self.weights.items()}
 
     def describe(self) -> list[str]:
-        return [f"{_counted(self.chains, 'chain')} of {_counted(self.draws, 'draw')}"]
+        counts = f"{_counted(self.chains, 'chain')} of {_counted(self.draws, 'draw')}"
+        return [counts, *super().describe()]
 
     @classmethod
     def placed(cls, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:

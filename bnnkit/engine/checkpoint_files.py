@@ -1,0 +1,110 @@
+"""A checkpoint on disk: one file that is replaced whole, and parts that are written once.
+
+Replacing all draws at every cycle would cost the square of their number. So once the newest ones
+are large they go to a part in the folder `<name>.draws`, before the file that lists that part.
+"""
+
+import os
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from bnnkit.files import PathLike, Stored, nest, read_stored, remove_partials, unnest, write_stored
+
+_KIND, _PART_KIND = "checkpoint", "checkpoint part"
+_PART_BYTES = 2**24
+START_AFRESH = "It is left as it is. To start afresh, delete it or give another path."
+
+
+class Shelf(Protocol):
+    """The results of a run, which are only ever added to."""
+
+    count: int
+
+    def since(self, first: int) -> dict[str, Tensor]:
+        """Those from number `first` on."""
+
+    def put_back(self, tensors: dict[str, Tensor]) -> None:
+        """Add what `since` gave."""
+
+
+class CheckpointFiles:
+    """Reads what is at `path`, if anything, into `stored`."""
+
+    def __init__(self, path: PathLike) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"checkpoint must be the path of a file, got {path!r}.")
+        self.path = Path(os.path.abspath(Path(path).expanduser()))
+        if os.path.isdir(self.path):
+            raise ValueError(f"checkpoint={self.path} is a folder. Give the name of a file.")
+        self._folder = self.path.with_name(f"{self.path.name}.draws")
+        self.stored = _read(self.path, _KIND) if os.path.exists(self.path) else None
+        self._parts: list[str] = self.stored.header["parts"] if self.stored else []
+        self._in_parts = 0
+
+    def prepare(self) -> None:
+        """Refuse a place that cannot be written, and clear up after a kill."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.exists()  # fails if the name is too long
+            tempfile.TemporaryFile(dir=self.path.parent).close()
+        except OSError as error:
+            raise ValueError(
+                f"checkpoint={self.path} cannot be written ({error.strerror}). Give another path."
+            ) from error
+        remove_partials(self.path)
+        remove_partials(self._part(len(self._parts)))
+
+    def fill(self, shelf: Shelf) -> None:
+        """Put back all stored results."""
+        assert self.stored is not None
+        for number, mark in enumerate(self._parts):
+            path = self._part(number)
+            if not path.exists() or (part := _read(path, _PART_KIND)).header["mark"] != mark:
+                raise ValueError(
+                    f"The checkpoint {self.path} keeps draws in {path}, which is missing or of "
+                    f"another run. Copy that folder along with the file. {START_AFRESH}"
+                )
+            shelf.put_back(part.tensors)
+        self._in_parts = shelf.count
+        if newest := unnest("newest", self.stored.tensors):
+            shelf.put_back(newest)
+
+    def write(
+        self, tensors: dict[str, Tensor], header: dict[str, Any], shelf: Shelf | None
+    ) -> None:
+        newest = shelf.since(self._in_parts) if shelf and shelf.count > self._in_parts else {}
+        try:
+            if shelf and sum(tensor.nbytes for tensor in newest.values()) >= _PART_BYTES:
+                mark = uuid.uuid4().hex
+                write_stored(
+                    self._part(len(self._parts)), Stored(_PART_KIND, newest, {"mark": mark})
+                )
+                self._parts, self._in_parts, newest = [*self._parts, mark], shelf.count, {}
+            header = header | {"parts": self._parts}
+            write_stored(self.path, Stored(_KIND, tensors | nest("newest", newest), header))
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"The checkpoint {self.path} could not be written "
+                f"({os.strerror(error.errno) if error.errno else error}). Any earlier one is "
+                "whole. Free some space or mend the disk, and the same call goes on from there.",
+            ) from error
+
+    def _part(self, number: int) -> Path:
+        return self._folder / f"{number:05}.safetensors"
+
+
+def _read(path: Path, kind: str) -> Stored:
+    try:
+        stored = read_stored(path)
+    except (ValueError, KeyError, OSError) as error:
+        raise ValueError(
+            f"{path} is cut short, or is not a {kind} that this bnnkit can read. {START_AFRESH}"
+        ) from error
+    if stored.kind != kind:
+        raise ValueError(f"{path} holds saved {stored.kind!r}, not a {kind}. {START_AFRESH}")
+    return stored
