@@ -77,7 +77,7 @@ class SWAG(Posterior):
         facts = [f"{form}, from {self.settings['snapshots']} snapshots"]
         if self._prepared:
             facts.append(f"predicts with {self._prepared} draws that have their norm statistics")
-        return facts
+        return facts + super().describe()
 
     @classmethod
     def restore(
@@ -139,7 +139,8 @@ def finish(
     for _ in range(settings["draws"] * run.bnn.network.has_statistics):
         store.add(gaussian.draw(run.generator)[None])
     statistics = {name: values[0] for name, values in store.statistics().items()}
-    return SWAG(run.bnn, settings, gaussian, run.layout.flatten(store.weights())[0], statistics)
+    points = run.layout.flatten(store.weights())[0].to(run.bnn.device)
+    return SWAG(run.bnn, settings, gaussian, points, statistics)
 
 
 def check_rank(rank: int) -> int:

@@ -104,6 +104,8 @@ class _Recorder(TorchDispatchMode):
         recording, kwargs = self.recording, kwargs or {}
         if recording.cost.operations > self._most_operations:
             raise TooLongError("tracing so many operations would not repay")
+        if func is aten._cudnn_rnn_flatten_weight.default:  # A replay's weights would go stale.
+            raise UntraceableError("cuDNN moves the weights of recurrent layers")
         sources = _tensors([args, list(kwargs.values())])
         nodes: Any = fx.node.map_aggregate((args, kwargs), self.node_of)
         owners = {_memory(tensor): self._nodes[tensor].meta["owner"] for tensor in sources}

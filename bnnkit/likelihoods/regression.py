@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from bnnkit.checks import check_positive
 from bnnkit.data.arrays import as_tensor, check_finite, column_names
+from bnnkit.data.constants import constant
 from bnnkit.data.labels import real_targets
 from bnnkit.likelihoods.base import Likelihood
 
@@ -87,7 +88,7 @@ class Regression(Likelihood):
     def _in_units_of_y(self, z: Tensor) -> Tensor:
         if self.scaling == Scaling():
             return z
-        return z * z.new_tensor(self.scaling.std) + z.new_tensor(self.scaling.mean)
+        return z * constant(self.scaling, "std", z) + constant(self.scaling, "mean", z)
 
     def _check_columns(self, name: str, values: Sequence[float], outputs: Tensor) -> None:
         shape = self.target_shape(outputs.shape)
@@ -123,7 +124,7 @@ class Gaussian(Regression):
             object.__setattr__(self, "std", stds[0] if len(stds) == 1 else stds)
 
     def moments(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        noise = outputs.new_tensor(self.std) if log_noise is None else log_noise.exp()
+        noise = constant(self, "std", outputs) if log_noise is None else log_noise.exp()
         return self._in_units_of_y(outputs), noise
 
     def check_outputs(self, outputs: Tensor) -> None:
@@ -152,7 +153,7 @@ class Heteroscedastic(Regression):
 
     def moments(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, Tensor]:
         mean, raw = outputs.chunk(2, dim=-1)
-        noise = (functional.softplus(raw) + _SMALLEST_SCALE) * raw.new_tensor(self.scaling.std)
+        noise = (functional.softplus(raw) + _SMALLEST_SCALE) * constant(self.scaling, "std", raw)
         return self._in_units_of_y(mean), noise
 
     def check_outputs(self, outputs: Tensor) -> None:

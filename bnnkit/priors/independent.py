@@ -99,7 +99,7 @@ class StudentT(Prior):
         return constant - half * torch.log1p(z.square() / width)
 
     def sample(self, like: Tensor) -> Tensor:
-        law = torch.distributions.StudentT(like.new_tensor(self.df), scale=self._unit_scale)
+        law = torch.distributions.StudentT(like.new_full((), self.df), scale=self._unit_scale)
         return law.sample(like.shape)
 
     def scorer(self, std: Tensor) -> AddScore:

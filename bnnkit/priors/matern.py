@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import check_choice, check_positive
+from bnnkit.data.constants import constant
 from bnnkit.priors.base import AddScore, Prior
 from bnnkit.priors.independent import Gaussian
 
@@ -77,11 +78,12 @@ class Matern(Prior):
         return np.linalg.inv(self.cholesky)
 
     def log_prob(self, z: Tensor) -> Tensor:
-        log_diagonal = z.new_tensor(np.log(self.cholesky.diagonal())).view(self.kernel)
-        return Gaussian().log_prob(self._times(z, z.new_tensor(self._whitener))) - log_diagonal
+        whitener = constant(self, "_whitener", z)
+        log_diagonal = whitener.diagonal().log().view(self.kernel)
+        return Gaussian().log_prob(self._times(z, whitener)) + log_diagonal
 
     def sample(self, like: Tensor) -> Tensor:
-        return self._times(torch.randn_like(like), like.new_tensor(self.cholesky))
+        return self._times(torch.randn_like(like), constant(self, "cholesky", like))
 
     def scorer(self, std: Tensor) -> AddScore:
         # Two triangular factors lose half as many digits as the precision matrix would.
