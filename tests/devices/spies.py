@@ -2,14 +2,25 @@
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 
 def tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple | dict):
+            found += tensors_in(*(value.values() if isinstance(value, dict) else value))
+    return found
 
 
-class Allocations(TorchDispatchMode):
+class Spy(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # or else it is imported, and slows every operation
+
+
+class Allocations(Spy):
     """Collects the bytes of each new storage."""
 
     def __init__(self):

@@ -1,0 +1,147 @@
+"""A stand-in for a GPU, which computes on the CPU and keeps CUDA's rules about devices.
+
+Its tensors are meta tensors, and each of their storages carries a CPU twin with the values. Like
+CUDA, it refuses to mix devices, to use a generator of the other device, and `.numpy()`. It lists
+the operations for which the host would have to wait.
+"""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.node import map_aggregate
+
+from tests.devices.spies import Spy, tensors_in
+
+DEVICE, CPU = torch.device("meta"), torch.device("cpu")
+
+_COPIES = {"copy_", "_to_copy"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_CpuGenerator, _cpu_tensor = torch.Generator, torch.tensor
+
+
+@contextmanager
+def simulated_device():
+    """Yields the list of waits, which grows as the block runs."""
+    operations = _Operations()
+    with (
+        mock.patch.object(torch, "Generator", _generator_class(operations.generators)),
+        mock.patch.object(torch, "tensor", _with_values(torch.tensor, operations.waits)),
+        mock.patch.object(torch, "as_tensor", _with_values(torch.as_tensor, operations.waits)),
+        mock.patch.object(Tensor, "new_tensor", _with_values(Tensor.new_tensor, operations.waits)),
+        # As on a move to CUDA, tied parameters stay one object.
+        mock.patch.object(torch.__future__, "_swap_module_params_on_conversion", True),
+        operations,
+    ):
+        yield operations.waits
+
+
+def _generator_class(on_device):
+    class DeviceGenerator(_CpuGenerator):
+        device = DEVICE
+
+    class Generator(_CpuGenerator):
+        def __new__(cls, device=CPU):
+            if torch.device(device) == CPU:
+                return _CpuGenerator()
+            generator = DeviceGenerator()
+            on_device[generator._cdata] = generator  # Operations see it as a plain generator.
+            return generator
+
+    return Generator
+
+
+def _with_values(make, waits):
+    """torch drops the values of a meta tensor that is made from Python's or NumPy's numbers."""
+
+    def patched(*args, **kwargs):
+        result = make(*args, **kwargs)
+        if result.is_meta and not isinstance(args[-1], Tensor):
+            values = _cpu_tensor(args[-1], dtype=result.dtype).contiguous()
+            result.untyped_storage().twin = values.untyped_storage()
+            waits.append(make.__name__)
+        return result
+
+    return patched
+
+
+class _Operations(Spy):
+    def __init__(self):
+        super().__init__()
+        self.waits, self.generators = [], {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        given = tensors_in(args, kwargs)
+        reads_device = any(t.is_meta for t in given)
+        target = kwargs.get("device") or (DEVICE if reads_device else CPU)
+        _check_devices(name, args, kwargs, given)
+        generator = kwargs.get("generator")
+        if generator is not None and (generator._cdata in self.generators) != (target == DEVICE):
+            raise RuntimeError(f"{name} on {target} got a generator of the other device")
+        if (target == CPU and not reads_device) or func.is_view:
+            return func(*args, **kwargs)
+        if _makes_host_wait(func, name, given, target):
+            self.waits.append(name)
+        if get_proxy_mode() is not None:  # A trace needs only shapes.
+            return func(*args, **kwargs)
+        twins = {id(t): _twin(t) for t in given}
+        args, kwargs = map_aggregate((args, kwargs), lambda value: twins.get(id(value), value))
+        result = func(*args, **dict(kwargs) | ({"device": CPU} if "device" in kwargs else {}))
+        originals = {id(twins[id(t)]): t for t in given}
+
+        def back(twin):
+            if isinstance(twin, list | tuple):
+                return type(twin)(map(back, twin))
+            if not isinstance(twin, Tensor):
+                return twin
+            original = originals.get(id(twin))
+            if original is None:
+                return twin if target == CPU else _on_device(twin)
+            if original.is_meta and (original.shape, original.stride()) != _form(twin):
+                original.set_(_on_device(twin))
+            return original
+
+        return back(result)
+
+
+def _check_devices(name, args, kwargs, given):
+    if name in _COPIES or name.startswith("new_") or not any(t.is_meta for t in given):
+        return
+    if name in _INDEXING and args[0].is_meta:
+        given = tensors_in(args[0], args[2:])  # The indices may be on the CPU.
+    written = given[0] if name.endswith("_") else kwargs.get("out")
+    if any(not t.is_meta and (t.ndim > 0 or t is written) for t in given):
+        raise RuntimeError(f"{name} got tensors on two devices")
+
+
+def _makes_host_wait(func, name, given, target):
+    if name in _COPIES:
+        return len({target, *(t.device for t in given)}) > 1
+    if name in _INDEXING:
+        return any(t.dtype == torch.bool or (t.ndim > 0 and not t.is_meta) for t in given[1:])
+    return name == "_linalg_check_errors" or not _READS_VALUES.isdisjoint(func.tags)
+
+
+def _form(tensor):
+    return tensor.shape, tensor.stride()
+
+
+def _twin(tensor):
+    if not tensor.is_meta:
+        return tensor
+    storage = tensor.untyped_storage()
+    if not hasattr(storage, "twin"):
+        storage.twin = torch.UntypedStorage(storage.nbytes()).fill_(255)  # NaN
+    twin = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    return twin.set_(storage.twin, tensor.storage_offset(), *_form(tensor))
+
+
+def _on_device(twin):
+    storage = torch.UntypedStorage(twin.untyped_storage().nbytes(), device=DEVICE)
+    storage.twin = twin.untyped_storage()
+    tensor = torch.empty(0, dtype=twin.dtype, device=DEVICE)
+    return tensor.set_(storage, twin.storage_offset(), *_form(twin))
