@@ -41,24 +41,34 @@ class FlatObjective:
 
     def one_chain(self, *tensors: Tensor) -> list[Tensor]:
         """The value, then the gradients."""
-        own = [tensor.detach().requires_grad_() for tensor in tensors[: len(self.names)]]
-        with torch.enable_grad():
-            value = self.value(*own, *tensors[len(own) :])
-        return [value.detach(), *torch.autograd.grad(value, own, materialize_grads=True)]
+        return self._by_autograd(self.value, tensors)
 
     def all_chains(self, *tensors: Tensor) -> list[Tensor]:
-        """As `one_chain`, under vmap: every tensor has the chains first."""
-        count = len(self.names)
+        """As `one_chain`, but every tensor has the chains first."""
+        return self._by_autograd(_over_chains(self.value), tensors)
 
-        def differentiate(*own: Tensor) -> list[Tensor]:
-            # torch.func.grad would import dynamo, which takes seconds.
-            value, pull = torch.func.vjp(lambda *p: self.value(*p, *own[count:]), *own[:count])[:2]
-            return [value, *pull(torch.ones_like(value))]
+    def all_chains_in_functorch(self, *tensors: Tensor) -> list[Tensor]:
+        """As `all_chains`. It takes recurrent layers too, but its first use costs seconds."""
+        differentiate = torch.func.grad_and_value(self.value, tuple(range(len(self.names))))
+        gradients, values = _over_chains(differentiate)(*tensors)
+        return [values, *gradients]
 
+    def _by_autograd(self, value: Callable[..., Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+        own = [tensor.detach().requires_grad_() for tensor in tensors[: len(self.names)]]
+        with torch.enable_grad():
+            values = value(*own, *tensors[len(own) :])
+            total = values.sum() if values.ndim else values
+        return [values.detach(), *torch.autograd.grad(total, own, materialize_grads=True)]
+
+
+def _over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
+    def mapped(*tensors: Tensor) -> Any:
         # Fused attention kernels have no batching rule. Where vmap would itself loop, it warns.
         with warnings.catch_warnings(), sdpa_kernel(SDPBackend.MATH):
             warnings.filterwarnings("error", "There is a performance drop")
-            return torch.vmap(differentiate, randomness="different")(*tensors)
+            return torch.vmap(function, randomness="different")(*tensors)
+
+    return mapped
 
 
 def leaves_of(batch: Any) -> list[Tensor]:

@@ -17,7 +17,7 @@ from bnnkit.engine.objective import FlatObjective
 from bnnkit.engine.paths import Chains, Loop, Path, Target, Task, Traced
 from bnnkit.engine.pieces import count_pieces, is_sum_over_rows, split
 from bnnkit.engine.recorder import TooLongError, UntraceableError
-from bnnkit.engine.replay import Trace
+from bnnkit.engine.replay import Replay, Trace
 from bnnkit.engine.run import Run
 from bnnkit.engine.runtime import seeded
 
@@ -51,6 +51,7 @@ class Planner:
         with_rows: int,
     ) -> None:
         self._objective, self._run, self._steps = objective, run, steps
+        self._objectives = {False: objective, True: replace(objective, channels_last=True)}
         self._parameters, self._with_rows = Target(parameters), with_rows
         self._chains, self._on_cpu = len(parameters[0]), parameters[0].is_cpu
         self._channels_last = run.has_convolutions and (self._on_cpu or objective.in_bf16)
@@ -85,7 +86,7 @@ class Planner:
         if self._loop is None:
             self._loop = plain = Loop(self._objective, self._parameters.tensors, reason)
             if self._channels_last:
-                faster = replace(plain, objective=replace(self._objective, channels_last=True))
+                faster = replace(plain, objective=self._objectives[True])
                 with suppress(Exception):
                     self._check(faster, leaves, self._first_chain(plain, leaves))
                     self._loop = faster
@@ -104,9 +105,9 @@ class Planner:
     def _best(
         self, leaves: Sequence[Tensor], expected: list[Tensor], channels_last: bool
     ) -> Traced:
-        objective = replace(self._objective, channels_last=channels_last)
+        objective = self._objectives[channels_last]
         if self._probe is None:
-            self._probe = self._trace(objective, 0, [leaf[0] for leaf in leaves])
+            self._probe = self._trace(objective.one_chain, 0, [leaf[0] for leaf in leaves])
         for attempt in self._attempts(objective, leaves, expected, self._probe):
             with suppress(Exception):  # Whatever these cannot do, the plainer trace does.
                 if (path := attempt()) is not None:
@@ -128,7 +129,8 @@ class Planner:
         if pieces > 1:
             yield partial(self._in_pieces, objective, leaves, expected, pieces)
         if self._chains > 1 and (not cost.largest_image or cost.work < _TINY_CONVOLUTIONS):
-            yield partial(self._under_vmap, leaves, expected, probe)
+            for function in (self._objective.all_chains, self._objective.all_chains_in_functorch):
+                yield partial(self._under_vmap, function, leaves, expected, probe)
 
     def _in_pieces(
         self,
@@ -150,7 +152,7 @@ class Planner:
         pieces: int,
     ) -> Traced:
         parts = split([leaf[0] for leaf in leaves], self._with_rows, pieces)
-        traces = [self._trace(objective, 0, part) for part in parts]
+        traces = [self._trace(objective.one_chain, 0, part) for part in parts]
         tasks = [
             Task(chain, piece, trace, trace.bind(self._parameters.of(chain)))
             for chain in range(self._chains)
@@ -160,14 +162,16 @@ class Planner:
         self._check(path, leaves, expected)
         return self._spread(path)
 
-    def _under_vmap(self, leaves: Sequence[Tensor], expected: list[Tensor], probe: Trace) -> Traced:
+    def _under_vmap(
+        self, function: Replay, leaves: Sequence[Tensor], expected: list[Tensor], probe: Trace
+    ) -> Traced:
         tasks = []
         for group in self._groups(probe):
-            trace = self._trace(self._objective, group, [leaf[group] for leaf in leaves])
+            trace = self._trace(function, group, [leaf[group] for leaf in leaves])
             tasks.append(Task(group, 0, trace, trace.bind(self._parameters.of(group))))
         if probe.is_random:  # vmap draws the masks of all chains at once, unlike the loop
             with seeded(0, leaves[0].device):
-                results = self._objective.all_chains(*self._parameters.tensors, *leaves)
+                results = function(*self._parameters.tensors, *leaves)
             expected = [tensor[0] for tensor in results]
         path = Traced(tasks)
         self._check(path, leaves, expected)
@@ -195,8 +199,8 @@ class Planner:
         pays = 2 * len(path.tasks) > threads if suits_threads else cost.work > _shortest_task(cost)
         return replace(path, workers=self._run.workers) if always or pays else path
 
-    def _trace(self, objective: FlatObjective, chains: Chains, inputs: Sequence[Tensor]) -> Trace:
-        key = (objective.channels_last, type(chains), *(tensor.shape for tensor in inputs))
+    def _trace(self, function: Replay, chains: Chains, inputs: Sequence[Tensor]) -> Trace:
+        key = (function, *(tensor.shape for tensor in inputs))
         if key not in self._traces:
             most = _MOST_OPERATIONS
             if self._probe is not None:
@@ -204,7 +208,6 @@ class Planner:
             elif self._steps and self._run.compile == "auto":
                 earned = _OPERATIONS_PER_GRADIENT * self._steps * self._chains
                 most = min(most, _FREE_OPERATIONS + earned)
-            function = objective.one_chain if isinstance(chains, int) else objective.all_chains
             with seeded(0, inputs[0].device):
                 self._traces[key] = Trace(function, self._parameters.of(chains), inputs, most)
         return self._traces[key]
