@@ -15,6 +15,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -93,6 +94,7 @@ def measure(library: str, layout: str, train_rows: int, test_rows: int) -> tuple
         posterior, fit = timed(lambda: ours(net, data, subset="all"))
         _, predict = timed(lambda: posterior.predict(x))
     else:
+        warnings.filterwarnings("ignore", "By default `link_approx`")
         peer(small, warm_up, "kron", "all").optimize_prior_precision(n_steps=1)
         posterior, fit = timed(lambda: peer(net, data, "kron", "all"))
         fit += timed(posterior.optimize_prior_precision)[1]
@@ -102,8 +104,8 @@ def measure(library: str, layout: str, train_rows: int, test_rows: int) -> tuple
 
 
 def report(*case: Any) -> tuple[float, ...]:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        fit, predict, peak = pool.apply(measure, case)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        fit, predict, peak = pool.submit(measure, *case).result()
     print(
         "{:14}{:>15}{:>11,}{:>11,}".format(*case),
         f"{fit:7.2f}{predict:11.3f}{peak:9.2f}",

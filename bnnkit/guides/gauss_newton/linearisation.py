@@ -165,7 +165,7 @@ def row_jacobians(
 
     def by_transform(row: Inputs, row_seeds: Tensor) -> list[Tensor]:
         row = map_inputs(lambda tensor: tensor.unsqueeze(0), row)
-        _, pull = torch.func.vjp(lambda w: net(row, w)[0], {n: net.weights[n] for n in sites})
+        pull = torch.func.vjp(lambda w: net(row, w)[0], {n: net.weights[n] for n in sites})[1]
         return list(torch.vmap(pull)(row_seeds)[0].values())
 
     def by_autograd(place: int) -> list[Tensor]:

@@ -94,7 +94,8 @@ def predict(
     """Without `normals`, by the probit link. The likelihood of `bnn` must take logits."""
     likelihood, names = bnn.likelihood, bnn.schema.names
     is_classes = isinstance(likelihood, Classification)
-    results, start, summarise = [], 0, False
+    results: list[Tensor] = []
+    start, summarise = 0, False
     for outputs, spread in pieces:
         _check_finite(outputs, spread, start)
         draws = (
