@@ -137,7 +137,7 @@ def _vectorised(
 
 @contextmanager
 def _attributes_kept(net: nn.Module) -> Iterator[None]:
-    """What a layer notes down under vmap, as weight norm does, is unusable outside it."""
+    """What a layer notes down under vmap, such as its activations, is unusable outside it."""
     before = [(vars(layer), dict(vars(layer))) for layer in net.modules()]
     try:
         yield

@@ -86,7 +86,7 @@ def test_arrays_are_moved_to_the_device_once(device, waits):
 
 
 def waits_in_steps(fit, bnn, data, waits, augment=lambda x, generator: x, **options):
-    """The waits within three early steps of a long run. Its set-up may take three batches."""
+    """The waits in the seventh to ninth batch of a long run, when its set-up is over."""
     counts = []
 
     class EnoughError(Exception):
@@ -94,13 +94,13 @@ def waits_in_steps(fit, bnn, data, waits, augment=lambda x, generator: x, **opti
 
     def note(x, generator):
         counts.append(waits())
-        if len(counts) == 7:
+        if len(counts) == 10:
             raise EnoughError
         return augment(x, generator)
 
     with pytest.raises(EnoughError):
         fit(bnn, data, epochs=200, batch_size=len(data[1]) // 8, augment=note, **options)
-    return [later - earlier for earlier, later in itertools.pairwise(counts[3:])]
+    return [later - earlier for earlier, later in itertools.pairwise(counts[6:])]
 
 
 @pytest.mark.parametrize("method", STEPPING)
@@ -210,3 +210,33 @@ def test_the_default_sampler_tunes_itself_and_is_diagnosed(device):
     torch.testing.assert_close(
         samples.log_likelihood((x, y)), samples.stats["log_likelihood"].double(), rtol=1e-4, atol=0
     )
+
+
+@pytest.mark.parametrize("method", ["sgmcmc", "mean field", "train", "swag"])
+def test_a_checkpoint_returns_to_the_device(method, device, tmp_path):
+    net, x, y = example("dense")
+    options = {"device": device, "compile": False, "checkpoint": tmp_path / "run.safetensors"}
+    first, again = (STEPPING[method](bk.lift(net), (x, y), **options) for _ in range(2))
+    assert torch.equal(
+        first.predict(x, draws=2, seed=0).draws, again.predict(x, draws=2, seed=0).draws
+    )
+
+
+def test_the_metropolis_correction_runs(device):
+    net, x, y = example("dense")
+    samples = STEPPING["sgmcmc"](bk.lift(net), (x, y), metropolis=True, device=device)
+    assert samples.stats["acceptance"].mean() > 0.5  # The step is tiny.
+
+
+@pytest.mark.filterwarnings("ignore:The net looks untrained")
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_laplace_tunes_itself_as_on_the_cpu(task, device):
+    net, x, y = example("dense")
+    bnn, options = bk.lift(net.double()), {"subset": "last_layer", **QUIET}
+    if task == "regression":
+        y = 50 + 9 * torch.randn(12, 3)
+        bnn = bk.lift(net, likelihood=bk.likelihoods.Gaussian(standardize=y))
+        options |= {"tune": "validation", "validation": (x[:4], y[:4])}
+    ours, cpus = (bk.guides.laplace(bnn, (x, y), device=d, **options) for d in (device, "cpu"))
+    assert ours.precision_factor == pytest.approx(cpus.precision_factor, rel=1e-3)
+    assert len(ours.predict(x, draws=4).to_frame()) == y.numel()

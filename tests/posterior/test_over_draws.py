@@ -1,7 +1,6 @@
 """Blocks of draws give what plain copies of the net give, in bounded memory."""
 
 import random
-import warnings
 
 import pytest
 import torch
@@ -103,10 +102,12 @@ def test_a_random_net_gets_new_randomness_for_each_draw(noise):
 
 
 def test_a_net_that_notes_tensors_down_can_still_be_copied():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
-        net = nn.utils.weight_norm(nn.Linear(4, 3))
-    samples, x = prior_samples(bk.lift(net)), torch.randn(5000, 4)
+    class Noting(nn.Linear):
+        def forward(self, x):
+            self.latest = super().forward(x)
+            return self.latest
+
+    samples, x = prior_samples(bk.lift(Noting(4, 3))), torch.randn(5000, 4)  # two pieces
     torch.testing.assert_close(samples.predict(x).draws, by_plain_nets(samples, x))
 
 
