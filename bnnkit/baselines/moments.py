@@ -33,9 +33,11 @@ class SnapshotGaussian(NamedTuple):
 class Moments:
     """Welford's updates, since mean square minus squared mean cancels in float32."""
 
+    SAVED = ("count", "_mean", "_squares", "_deviations")
+
     def __init__(self, like: Tensor, rank: int) -> None:
         require_memory(
-            (2 * rank + 4) * like.nbytes,  # the deviations are copied once, into the result
+            (2 * rank + 6) * like.nbytes,  # the deviations are copied once, into the result
             like.device,
             f"SWAG of rank {rank} over {len(like):,} weights",
             "Lower rank, or make fewer weights random.",
@@ -45,15 +47,19 @@ class Moments:
         self._deviations: deque[Tensor] = deque(maxlen=rank)
 
     def add(self, weights: Tensor) -> None:
-        self.count += 1
         from_old_mean = weights - self._mean
-        self._mean += from_old_mean / self.count
-        from_new_mean = weights - self._mean
-        self._squares.addcmul_(from_old_mean, from_new_mean)
+        mean = self._mean + from_old_mean / (self.count + 1)
+        from_new_mean = weights - mean
+        squares = self._squares.addcmul(from_old_mean, from_new_mean)
         self._deviations.append(from_new_mean)
+        # All at once, so that Ctrl-C cannot leave half a snapshot.
+        self.count, self._mean, self._squares = self.count + 1, mean, squares
+
+    def variance(self) -> Tensor:
+        return self._squares / self.count
 
     def gaussian(self) -> SnapshotGaussian:
         """A copy, which later snapshots leave alone."""
         mean, kept = self._mean.clone(), list(self._deviations)
         deviations = torch.stack(kept) if kept else mean.new_empty(0, len(mean))
-        return SnapshotGaussian(mean, self._squares / self.count, deviations)
+        return SnapshotGaussian(mean, self.variance(), deviations)

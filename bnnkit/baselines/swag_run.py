@@ -13,9 +13,12 @@ from bnnkit.baselines.swag_posterior import SWAG, check_rank, check_spread, fini
 from bnnkit.baselines.trainer import OptimizerName, Recipe, Trainer, default_epochs
 from bnnkit.checks import check_count
 from bnnkit.data.batches import Augment
+from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.progress import progress_bar
 from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
+from bnnkit.engine.stopping import until_stopped
+from bnnkit.files import PathLike
 from bnnkit.model import BNN
 from bnnkit.posterior.starts import Init, describe_init, starting_points
 from bnnkit.schedules import Constant, Step
@@ -45,6 +48,7 @@ def swag(
     device: Device | None = None,
     compile: Compile = "auto",
     precision: Precision = "fp32",
+    checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> SWAG:
     """Train at a constant rate, and fit a Gaussian to snapshots of the weights.
@@ -77,11 +81,12 @@ def swag(
     epochs = None if epochs is None else check_count("epochs", epochs)
     snapshots = None if snapshots is None else check_count("snapshots", snapshots, minimum=2)
     recipe = Recipe(optimizer or ("adam" if lr is None else "sgd"), lr, momentum, prior_weight)
+    saved = Checkpoint(checkpoint, "swag")
     with start_run(
         bnn,
         data,
         batch_size=batch_size,
-        seed=seed,
+        seed=saved.seed(seed),
         device=device,
         compile=compile,
         augment=augment,
@@ -104,24 +109,34 @@ def swag(
         )
         dropped = (schedule.burn_in or 0) * per_epoch
         total = schedule.epochs * per_epoch
-        trainer = Trainer(run, position, recipe, ramp=dropped // 2, steps=total)
-        steps = _warmed_up(schedule.steps(per_epoch), dropped // 10 if lr is None else 0)
-        with progress_bar(total, "SWAG", progress) as bar:
-            for _ in trainer.follow(steps, bar):
-                moments.add(position[0])
-        gaussian = moments.gaussian()
-        check_spread(run.bnn, run.layout.views(gaussian.variance))
-        warn_of_unscaled_targets(run, gaussian.mean)
-        settings = {
+        options = {
             "epochs": schedule.epochs,
             "burn_in": schedule.burn_in,
-            "snapshots": moments.count,
+            "snapshots": schedule.total_draws,
             "rank": rank,
             "draws": draws,
             "init": describe_init(init),
         }
-        settings |= trainer.settings() | run.settings
-        return finish(run, store, gaussian, position[0], settings)
+        saved.begin(run, options | vars(recipe), start=None if init == "fresh" else position)
+        trainer = Trainer(run, position, recipe, saved, ramp=dropped // 2, steps=total)
+        steps = _warmed_up(schedule.steps(per_epoch), dropped // 10 if lr is None else 0)
+        last = position[0].clone()
+
+        def work() -> None:
+            with progress_bar(total, "SWAG", progress) as bar:
+                for _ in trainer.follow(steps, bar, moments=moments, last=last):
+                    moments.add(last.copy_(position[0]))
+            check_spread(run.bnn, run.layout.views(moments.variance()))
+
+        def so_far(marks: dict[str, Any]) -> SWAG | None:
+            if moments.count < 2:
+                return None
+            settings = options | {"snapshots": moments.count} | trainer.settings() | run.settings
+            return finish(run, store, moments.gaussian(), last, settings | marks)
+
+        posterior = until_stopped(work, so_far)
+        warn_of_unscaled_targets(run, run.layout.flatten(posterior.mean))
+        return posterior
 
 
 def _with_several_batches(run: Run) -> Run:

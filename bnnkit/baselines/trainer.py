@@ -11,6 +11,8 @@ from bnnkit.baselines.noise import fit_noise
 from bnnkit.checks import check_choice, check_fraction, check_positive
 from bnnkit.data.batches import Batch
 from bnnkit.engine.ascent import SGD, Adam, ascend
+from bnnkit.engine.checkpoint import Checkpoint
+from bnnkit.engine.checkpoint_files import Shelf
 from bnnkit.engine.joint import JointGradient
 from bnnkit.engine.run import Run
 from bnnkit.engine.watch import Watch
@@ -53,14 +55,23 @@ class Trainer:
     net into the mode at zero before the data has shaped it.
     """
 
+    SAVED = ("_first_value", "_largest_weight")
+
     def __init__(
-        self, run: Run, position: Tensor, recipe: Recipe, *, ramp: int, steps: int = 0
+        self,
+        run: Run,
+        position: Tensor,
+        recipe: Recipe,
+        checkpoint: Checkpoint,
+        *,
+        ramp: int,
+        steps: int,
     ) -> None:
         given = recipe.prior_weight
         self.prior_weight = _default_prior_weight(run.bnn) if given is None else given
         # Noise far from the residuals would scale the first gradients by orders of magnitude.
         fit_noise(run, position, self.prior_weight)
-        self.position = position
+        self.position, self._checkpoint = position, checkpoint
         self._run, self._recipe, self._ramp = run, recipe, ramp
         self._gradient = JointGradient(run, position, "train", steps)
         if recipe.optimizer == "adam":
@@ -75,8 +86,14 @@ class Trainer:
         self._largest_weight = _RUNAWAY * (1 + position.abs().amax(1))
         self._first_value: Tensor | None = None
 
-    def follow(self, steps: Iterable[Step], bar: Any) -> Iterator[None]:
-        """Take the steps, and pause after each one whose position is to be kept."""
+    def follow(
+        self, steps: Iterable[Step], bar: Any, shelf: Shelf | None = None, **parts: Any
+    ) -> Iterator[None]:
+        """Take the steps, and pause after each one whose position is to be kept.
+
+        `shelf` and `parts` are what the caller keeps it in, for the checkpoint.
+        """
+        self._checkpoint.track(shelf, self._gradient.likelihood.describe, trainer=self, **parts)
         for step, value in ascend(
             self._run,
             self._add_gradient,
@@ -84,6 +101,7 @@ class Trainer:
             steps,
             lr=self._lr,
             watch=self._watch,
+            checkpoint=self._checkpoint,
             bar=bar,
         ):
             if self._first_value is None:
@@ -102,7 +120,7 @@ class Trainer:
         return asdict(self._recipe) | {
             "lr": self._lr,
             "prior_weight": self.prior_weight,
-            "gradient": self._gradient.likelihood.describe(),
+            "gradient": self._checkpoint.gradient_path(),
         }
 
     def _add_gradient(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:

@@ -12,10 +12,12 @@ from bnnkit.baselines.noise import fit_noise, warn_of_unscaled_targets
 from bnnkit.baselines.trainer import OptimizerName, Recipe, Trainer, default_epochs
 from bnnkit.checks import check_choice, check_count
 from bnnkit.data.batches import Augment
+from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.draws import DrawStore
 from bnnkit.engine.progress import progress_bar
 from bnnkit.engine.run import BatchSize, Compile, Precision, start_run
 from bnnkit.engine.runtime import Device
+from bnnkit.files import PathLike
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points
@@ -71,6 +73,7 @@ def train(
     device: Device | None = None,
     compile: Compile = "auto",
     precision: Precision = "fp32",
+    checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Ensemble:
     """Maximise log p(y | x, w) + prior_weight * log p(w), for one net or a deep ensemble.
@@ -98,11 +101,12 @@ def train(
     epochs = None if epochs is None else check_count("epochs", epochs)
     recipe = Recipe(optimizer, lr, momentum, prior_weight)
     check_choice("anneal", anneal, (True, False))
+    saved = Checkpoint(checkpoint, "train")
     with start_run(
         bnn,
         data,
         batch_size=batch_size,
-        seed=seed,
+        seed=saved.seed(seed),
         device=device,
         compile=compile,
         augment=augment,
@@ -114,18 +118,19 @@ def train(
         position = starting_points(run, init, members)
         if run.batches.per_epoch == 1:
             _warn_of_shared_starts(position)
-        trainer = Trainer(run, position, recipe, ramp=int(_PRIOR_RAMP * total), steps=total)
+        settings = {
+            "members": members,
+            "epochs": epochs,
+            "anneal": bool(anneal),
+            "init": describe_init(init),
+        }
+        saved.begin(run, settings | vars(recipe), start=None if init == "fresh" else position)
+        trainer = Trainer(run, position, recipe, saved, ramp=int(_PRIOR_RAMP * total), steps=total)
         with progress_bar(total, "Training", progress) as bar:
-            for _ in trainer.follow(_steps(total, anneal), bar):
+            for _ in trainer.follow(_steps(total, anneal), bar, store):
                 fit_noise(run, position, trainer.prior_weight)
                 store.add(position)
         warn_of_unscaled_targets(run, position[0])
-    settings = {
-        "members": members,
-        "epochs": epochs,
-        "anneal": bool(anneal),
-        "init": describe_init(init),
-    }
     settings |= trainer.settings() | run.settings
     return Ensemble.of_store(run.bnn, store, _method(members, trainer.prior_weight), settings)
 

@@ -1,12 +1,15 @@
 """Gradient ascent for all chains at once: the loop behind SVI and plain training."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.gradient import AddGradient
+from bnnkit.engine.progress import start_at
 from bnnkit.engine.run import Run
 from bnnkit.engine.watch import Watch
 from bnnkit.schedules import Step
@@ -24,10 +27,12 @@ class Optimiser(Protocol):
 
 
 class Adam:
+    SAVED = ("position", "_mean", "_square", "_count")
+
     def __init__(self, position: Tensor, betas: tuple[float, float] = (0.9, 0.999)) -> None:
         self.position = position
         self._betas = betas
-        self._moments = [torch.zeros_like(position)], [torch.zeros_like(position)]
+        self._mean, self._square = torch.zeros_like(position), torch.zeros_like(position)
         self._count = torch.zeros((), dtype=torch.float32, device=position.device)
 
     def step(self, gradient: Tensor, lr: float) -> None:
@@ -35,7 +40,8 @@ class Adam:
         torch._fused_adam_(
             [self.position],
             [gradient],
-            *self._moments,
+            [self._mean],
+            [self._square],
             [],
             [self._count],
             lr=lr,
@@ -48,10 +54,12 @@ class Adam:
         )
 
     def drop_negligible(self) -> None:
-        _drop_negligible(self.position, *self._moments[0])
+        _drop_negligible(self.position, self._mean)
 
 
 class SGD:
+    SAVED = ("position", "_velocity")
+
     def __init__(self, position: Tensor, momentum: float) -> None:
         self.position = position
         self._momentum = momentum
@@ -79,15 +87,24 @@ def ascend(
     *,
     lr: float,
     watch: Watch,
+    checkpoint: Checkpoint,
     bar: Any,
 ) -> Iterator[tuple[Step, Tensor]]:
-    """Climb an objective of the whole data, divided by its rows. Yields each step and value."""
+    """Climb an objective of the whole data, divided by its rows. Yields each step and value.
+
+    It starts where the checkpoint was, which must already track the caller's own state.
+    """
     position = optimiser.position
     gradient = torch.empty_like(position)
-    for step, batch in zip(steps, run.batches.endless(len(position)), strict=False):
+    batches = run.batches.endless(len(position))
+    checkpoint.resume(optimiser=optimiser, batches=batches, watch=watch)
+    start_at(bar, watch.step)
+    for step, batch in zip(itertools.islice(steps, watch.step, None), batches, strict=False):
         value = add_gradient(gradient.zero_(), batch, 1 / run.num_rows)
         optimiser.step(gradient, lr * step.lr_factor)
         if watch.add(value) or step.keep or step.ends_cycle:
             watch.look(position)
         bar.update()
         yield step, value
+        checkpoint.offer(step.keep or step.ends_cycle)
+    checkpoint.finish()

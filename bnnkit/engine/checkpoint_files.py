@@ -7,6 +7,8 @@ are large they go to a part in the folder `<name>.draws`, before the file that l
 import os
 import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,7 +24,8 @@ START_AFRESH = "It is left as it is. To start afresh, delete it or give another 
 class Shelf(Protocol):
     """The results of a run, which are only ever added to."""
 
-    count: int
+    @property
+    def count(self) -> int: ...
 
     def since(self, first: int) -> dict[str, Tensor]:
         """Those from number `first` on."""
@@ -37,24 +40,22 @@ class CheckpointFiles:
     def __init__(self, path: PathLike) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, got {path!r}.")
-        self.path = Path(os.path.abspath(Path(path).expanduser()))
-        if os.path.isdir(self.path):
+        self.path = Path(path).expanduser().resolve()
+        with self._refusing():
+            exists = self.path.exists()
+        if exists and self.path.is_dir():
             raise ValueError(f"checkpoint={self.path} is a folder. Give the name of a file.")
         self._folder = self.path.with_name(f"{self.path.name}.draws")
-        self.stored = _read(self.path, _KIND) if os.path.exists(self.path) else None
+        self.stored = _read(self.path, _KIND) if exists else None
         self._parts: list[str] = self.stored.header["parts"] if self.stored else []
         self._in_parts = 0
 
     def prepare(self) -> None:
         """Refuse a place that cannot be written, and clear up after a kill."""
-        try:
+        with self._refusing():
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.exists()  # fails if the name is too long
+            self._folder.exists()  # fails if the name is too long
             tempfile.TemporaryFile(dir=self.path.parent).close()
-        except OSError as error:
-            raise ValueError(
-                f"checkpoint={self.path} cannot be written ({error.strerror}). Give another path."
-            ) from error
         remove_partials(self.path)
         remove_partials(self._part(len(self._parts)))
 
@@ -92,6 +93,15 @@ class CheckpointFiles:
                 f"The checkpoint {self.path} could not be written "
                 f"({os.strerror(error.errno) if error.errno else error}). Any earlier one is "
                 "whole. Free some space or mend the disk, and the same call goes on from there.",
+            ) from error
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ValueError(
+                f"checkpoint={self.path} cannot be written ({error.strerror}). Give another path."
             ) from error
 
     def _part(self, number: int) -> Path:

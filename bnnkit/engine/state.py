@@ -34,7 +34,7 @@ def capture(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def restore(current: Any, record: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
-    """The inverse of `capture`. What `current` holds is filled in place, so its views stay valid."""
+    """The inverse of `capture`. `current` is filled in place, so that its views stay valid."""
 
     def restored(old: Any, part: Any) -> Any:
         return restore(old, part, tensors, device)

@@ -17,10 +17,9 @@ class Elbo:
     the guide's parameters is a few operations on flat buffers. Each step serves one component of
     a mixture, in turn, and every second step mirrors the noise of the one before: that halves the
     cost of the noise, and cancels its first-order effect in the optimiser's momentum.
-
-    Attributes:
-        step: With `noise`, all the state that there is beside `position`.
     """
+
+    SAVED = ("step", "noise")
 
     def __init__(
         self,

@@ -1,7 +1,6 @@
 """The public face of stochastic variational inference."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,16 +9,20 @@ from torch import Tensor
 from bnnkit.checks import check_count, check_fraction, check_positive
 from bnnkit.data.batches import Augment
 from bnnkit.engine.ascent import Adam, Optimiser, ascend
+from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.memory import require_memory
 from bnnkit.engine.progress import progress_bar
 from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
+from bnnkit.engine.stopping import until_stopped
 from bnnkit.engine.watch import Watch
+from bnnkit.files import PathLike
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.posterior.starts import Init, describe_init, starting_points
-from bnnkit.schedules import Constant, Cyclical, Schedule, Step, check_schedule
+from bnnkit.schedules import Constant, Cyclical, Schedule, check_schedule, with_cycles
 from bnnkit.variational.elbo import Elbo
+from bnnkit.variational.kept import KeptGuides
 from bnnkit.variational.optimiser import BETAS, RELATIVE_LR, RelativeAdam
 from bnnkit.variational.posterior import VariationalFit
 from bnnkit.variational.trace import TraceRecorder
@@ -36,6 +39,7 @@ def svi(
     *,
     chains: int = 1,
     schedule: Schedule | None = None,
+    cycles: int | None = None,
     kl_weight: float = 1.0,
     anneal: float | None = None,
     lr: float | None = None,
@@ -46,6 +50,7 @@ def svi(
     device: Device | None = None,
     compile: Compile = "auto",
     precision: Precision = "fp32",
+    checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> VariationalFit:
     """Maximise E_q log p(data | w) - kl_weight × KL(q ‖ prior), starting from `guide`.
@@ -59,6 +64,7 @@ def svi(
         chains: Independent restarts. The report needs at least 2 for a verdict.
         schedule: `Cyclical` keeps the guide at the end of each cycle after the burn-in, and
             `Constant` the last one. Each kept guide gives the schedule's `draws`.
+        cycles: Replaces the schedule's number of cycles, and keeps its burn-in.
         kl_weight: Below 1, the data counts for more against the prior.
         anneal: The share of the first cycle, or of a constant run, over which the KL's weight
             rises from 0. None is 0.5 for rank-1 guides and 0 for the others.
@@ -79,11 +85,12 @@ def svi(
     kl_weight = check_positive("kl_weight", kl_weight)
     anneal = None if anneal is None else check_fraction("anneal", anneal)
     lr = None if lr is None else check_positive("lr", lr)
+    saved = Checkpoint(checkpoint, "svi")
     with start_run(
         guide.bnn,
         data,
         batch_size=batch_size,
-        seed=seed,
+        seed=saved.seed(seed),
         device=device,
         compile=compile,
         precision=precision,
@@ -91,7 +98,7 @@ def svi(
     ) as run:
         given, parameters = guide._hand_over()
         family, per_epoch = given.for_run(run), run.batches.per_epoch
-        schedule = schedule or _default_schedule(per_epoch)
+        schedule = saved.extended(with_cycles(schedule or _default_schedule(per_epoch), cycles))
         anneal = family.anneal if anneal is None else anneal
         cycle_steps = schedule.epochs * per_epoch
         one_draw_a_guide = dataclasses.replace(schedule, draws=1)
@@ -99,33 +106,64 @@ def svi(
         position = _starts(run, family, init, chains)
         if init is None:
             _carry_over(given.by_latent(parameters), family.by_latent(position[0]))
+        options = {
+            "chains": chains,
+            "schedule": schedule,
+            "kl_weight": kl_weight,
+            "anneal": anneal,
+            "lr": lr,
+            "init": "guide" if init is None else describe_init(init),
+        }
+        saved.begin(
+            run,
+            options | {"the guide": [family.name, family.options()]},
+            start=None if init == "fresh" else position,
+            is_start_chosen=init is not None,
+        )
         total = schedule.total_epochs * per_epoch
         elbo = Elbo(run, family, position, kl_weight, int(anneal * cycle_steps), total)
         optimiser: Optimiser = Adam(position, BETAS) if lr else RelativeAdam(position, family)
         largest = lr or RELATIVE_LR
         watch = Watch("ELBO", _fix(lr))
         recorder = TraceRecorder(elbo, watch, cycle_steps)
-        title = f"Fitting a {family.name} guide"
-        with progress_bar(total, title, progress) as bar:
+        kept = KeptGuides(position, _averaged_steps(schedule, cycle_steps))
+        saved.track(kept, elbo.likelihood.describe, elbo=elbo, recorder=recorder, kept=kept)
+
+        def work() -> None:
             steps = one_draw_a_guide.steps(per_epoch)
-            course = ascend(run, elbo.add_to, optimiser, steps, lr=largest, watch=watch, bar=bar)
-            kept = _follow(course, position, recorder, _averaged_steps(schedule, cycle_steps))
-        settings = {
-            "chains": chains,
-            "schedule": repr(schedule),
-            "cycle_steps": cycle_steps,
-            "kl_weight": kl_weight,
-            "anneal": anneal,
-            "lr": lr or f"{largest:.2g} of each tensor's size",
-            "init": "guide" if init is None else describe_init(init),
-            "gradient": elbo.likelihood.describe(),
-        }
-        noise = run.randn(chains, schedule.total_draws, family.size + family.rank)
-        trace = recorder.trace(run.num_rows, kl_weight)
-        fit = VariationalFit(family, settings | run.settings, kept, noise, trace)
-        if run.bnn.network.has_statistics:
-            fit._measure_statistics(run)
-    return fit
+            with progress_bar(total, f"Fitting a {family.name} guide", progress) as bar:
+                for step, value in ascend(
+                    run,
+                    elbo.add_to,
+                    optimiser,
+                    steps,
+                    lr=largest,
+                    watch=watch,
+                    checkpoint=saved,
+                    bar=bar,
+                ):
+                    recorder.add(value)
+                    kept.follow(elbo.step - 1, step.keep)
+
+        def so_far(marks: dict[str, Any]) -> VariationalFit | None:
+            if not kept.count:
+                return None
+            chosen = {
+                "schedule": repr(schedule),
+                "cycle_steps": cycle_steps,
+                "lr": lr or f"{largest:.2g} of each tensor's size",
+                "gradient": saved.gradient_path(),
+            }
+            draws = schedule.total_draws * kept.count // one_draw_a_guide.total_draws
+            noise = run.randn(chains, draws, family.size + family.rank)
+            trace = recorder.trace(run.num_rows, kl_weight, (schedule.burn_in or 0) + kept.count)
+            settings = options | chosen | run.settings | marks
+            fit = VariationalFit(family, settings, kept.since(0)["parameters"], noise, trace)
+            if run.bnn.network.has_statistics:
+                fit._measure_statistics(run)
+            return fit
+
+        return until_stopped(work, so_far)
 
 
 def _check_guide(guide: object) -> None:
@@ -174,21 +212,3 @@ def _averaged_steps(schedule: Schedule, steps: int) -> range:
     """A constant step never settles, so its guide is the average over the last steps."""
     count = min(_MOST_AVERAGED_STEPS, steps // 10) if isinstance(schedule, Constant) else 0
     return range(steps - count, steps)
-
-
-def _follow(
-    course: Iterator[tuple[Step, Tensor]],
-    position: Tensor,
-    recorder: TraceRecorder,
-    averaged: range,
-) -> Tensor:
-    """Run to the end, and return the kept guides as [chains, guides, parameters]."""
-    kept = []
-    current = position.clone() if averaged else position
-    for count, (step, value) in enumerate(course):
-        recorder.add(value)
-        if count in averaged:
-            current.lerp_(position, 1 / (count - averaged.start + 1))
-        if step.keep:
-            kept.append(current.clone())
-    return torch.stack(kept, dim=1)

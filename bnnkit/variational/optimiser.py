@@ -20,6 +20,8 @@ class RelativeAdam:
     about its prior's centre. So weights that must grow a thousandfold get there.
     """
 
+    SAVED = ("position", "count", "sizes", "adam")
+
     def __init__(self, position: Tensor, family: Family) -> None:
         self.position = position
         self.count = 0

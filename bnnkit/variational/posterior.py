@@ -143,7 +143,8 @@ class VariationalFit(Samples):
 
     def describe(self) -> list[str]:
         counts = f"restarts: {self.chains}, guides kept of each: {self.cycles}"
-        return [f"{counts}, draws stored of each: {self.draws}", *self._family.describe()]
+        counts += f", draws stored of each: {self.draws}"
+        return [counts, *self._family.describe(), *Posterior.describe(self)]
 
     @classmethod
     def restore(

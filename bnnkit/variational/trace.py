@@ -31,6 +31,8 @@ class ElboTrace(NamedTuple):
 
 
 class TraceRecorder:
+    SAVED = ("points", "_values")
+
     def __init__(self, elbo: Elbo, watch: Watch, cycle_steps: int) -> None:
         self._elbo, self._watch = elbo, watch
         self._stride = max(cycle_steps // _POINTS_PER_CYCLE, min(_FEWEST_STEPS, cycle_steps // 20))
@@ -49,7 +51,9 @@ class TraceRecorder:
         self.points.append((self._elbo.step, mean, kl))
         self._watch.require((mean + kl).isfinite(), "its ELBO is not finite")
 
-    def trace(self, rows: int, kl_weight: float) -> ElboTrace:
-        steps, means, kls = zip(*self.points, strict=True)
+    def trace(self, rows: int, kl_weight: float, cycles: int) -> ElboTrace:
+        """Of the first `cycles`, since an interrupted one has left no guide."""
+        points = [point for point in self.points if point[0] <= cycles * self._cycle_steps]
+        steps, means, kls = zip(*points, strict=True)
         mean, kl = torch.stack(means, 1).cpu(), torch.stack(kls, 1).cpu()
         return ElboTrace(torch.tensor(steps, device="cpu"), rows * mean - kl_weight * kl, kl)
