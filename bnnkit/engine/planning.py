@@ -57,7 +57,8 @@ class Planner:
         self._channels_last = run.has_convolutions and (self._on_cpu or objective.in_bf16)
         self._traces: dict[object, Trace] = {}
         self._probe: Trace | None = None  # of one chain, on the first batch
-        self._may_compile = run.compile is True or self._on_cpu
+        # Compiled for the CPU, convolutions and pooling are slower than oneDNN's and torch's own.
+        self._may_compile = not run.has_convolutions if self._on_cpu else run.compile is True
         self._loop: Loop | None = None
         if run.compile is False:
             self._loop = Loop(objective, parameters, "compile=False")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from bnnkit.engine.pooling import shorten_unpooling
 from bnnkit.engine.recorder import UntraceableError, draws_randomly, record
 
 aten = torch.ops.aten
@@ -37,6 +38,7 @@ class Trace:
             function, [*buffers, *(tensor.clone() for tensor in inputs)], most_operations
         )
         self.cost, self.is_random = recording.cost, recording.is_random
+        self._overwritten = recording.overwritten
         self._buffers = recording.arguments[: len(buffers)]
         self._constants = {node: value.detach() for node, value in recording.constants.items()}
         if not recording.overwritten.isdisjoint([*recording.arguments, *self._constants]):
@@ -67,6 +69,7 @@ class Trace:
         graph.output(graph.graph_copy(self.graph, {}))
         _merge_views(graph)
         graph.eliminate_dead_code()
+        shorten_unpooling(graph, self._overwritten)
         _reuse_memory(graph)
         _call_directly(graph)
         code = graph.python_code("self")

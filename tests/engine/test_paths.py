@@ -105,6 +105,21 @@ def test_a_net_that_flattens_with_view_runs_channels_last_in_pieces(as_if_large)
     assert way == "traced, chain by chain, channels last, 3 pieces, on worker threads"
 
 
+@pytest.mark.parametrize("chains", [1, 2])
+@pytest.mark.parametrize(
+    "layers",
+    [
+        (nn.ReLU(), nn.MaxPool2d(2)),
+        (nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, padding=1)),
+        (nn.ReLU(), nn.MaxPool2d(2), nn.Threshold(0.5, 1.0, inplace=True)),
+    ],
+)
+def test_the_short_way_back_through_pooling_is_exact(layers, chains):
+    net = nn.Sequential(nn.Conv2d(2, 3, 3), *layers, nn.Flatten(), nn.Linear(12, 3)).double()
+    x = torch.randn(7, 2, 6, 6)
+    assert way_that_equals_the_loop(net, x, chains=chains).startswith("traced")
+
+
 def test_pieces_are_taken_only_where_the_objective_allows(as_if_large):
     assert "pieces" not in way_that_equals_the_loop(Images().double(), images(), row_parts=0)
 
