@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import torch
@@ -29,12 +30,12 @@ class AtPoint:
         self._score.add_to(out, alpha)
 
 
-class ClosedForm(AtPoint):
+class ClosedForm(AtPoint, ABC):
     """An expectation that needs only the guide's means, which are `point`, and its variances."""
 
+    @abstractmethod
     def add_gradients(self, out: Tensor, variance: Tensor, alpha: float) -> Tensor:
         """Add `alpha` times the gradient by the means, and return -2 × that by the variances."""
-        raise NotImplementedError
 
 
 class Quadratic(ClosedForm):
