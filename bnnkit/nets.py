@@ -20,6 +20,7 @@ def fcnn(
     width: int = 100,
     depth: int = 3,
     activation: str = "relu",
+    dropout: float = 0.0,
 ) -> nn.Sequential:
     """The dense net of Fortuin et al. (2022). It flattens its input; `depth` counts dense layers.
 
@@ -31,6 +32,8 @@ def fcnn(
     for i in range(1, check_count("depth", depth)):
         layers[f"dense{i}"] = nn.Linear(features, width)
         layers[f"{activation}{i}"] = _ACTIVATIONS[activation]()
+        if check_fraction("dropout", dropout):
+            layers[f"dropout{i}"] = nn.Dropout(dropout)
         features = width
     layers["head"] = _head(features, outputs)
     return nn.Sequential(layers)
@@ -43,6 +46,7 @@ def cnn(
     channels: int = 64,
     depth: int = 3,
     activation: str = "relu",
+    dropout: float = 0.0,
 ) -> nn.Sequential:
     """The CNN of Fortuin et al. (2022), for images of `shape` (channels, height, width).
 
@@ -68,6 +72,8 @@ def cnn(
         layers[f"pool{i}"] = nn.MaxPool2d(2)
         features = channels
     layers["flatten"] = nn.Flatten()
+    if check_fraction("dropout", dropout):
+        layers["dropout"] = nn.Dropout(dropout)
     layers["head"] = _head(channels * (height // shrink) * (width // shrink), outputs)
     return nn.Sequential(layers)
 

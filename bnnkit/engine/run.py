@@ -82,18 +82,23 @@ def start_run(
     data: Any,
     *,
     batch_size: BatchSize = "auto",
+    all_rows_up_to: int = 0,
     seed: int | None = None,
     device: Device | None = None,
     compile: Compile = "auto",
     augment: Augment | None = None,
     precision: Precision = "fp32",
 ) -> Iterator[Run]:
-    """Check the data against the model, and seed everything until the block ends."""
+    """Check the data against the model, and seed everything until the block ends.
+
+    With `batch_size="auto"`, a small net takes up to `all_rows_up_to` rows in one batch.
+    """
     check_bnn(bnn)
     check_choice("compile", compile, ("auto", True, False))
     check_choice("precision", precision, ("fp32", "bf16"))
     if augment is not None and not callable(augment):
         raise TypeError(f"augment must be a function of (x, generator), got {augment!r}.")
+    may_take_all = batch_size == "auto" and not isinstance(data, DataLoader)
     if batch_size == "auto":
         batch_size = (data.batch_size if isinstance(data, DataLoader) else None) or _BATCH_SIZE
     if batch_size is not None:
@@ -106,10 +111,13 @@ def start_run(
                 f'precision="bf16" needs a float32 net, but this one is {bnn.dtype}. '
                 "Lift net.float(), or leave precision out."
             )
-        batch_size = min(batch_size or len(rows), len(rows))
         has_convolutions = any(isinstance(layer, CONVOLUTIONS) for layer in bnn.net.modules())
-        work = batch_size * sum(tensor.numel() for tensor in bnn.net.parameters())
-        is_small = work < _WORK_FOR_THREADS and not has_convolutions
+        size = sum(tensor.numel() for tensor in bnn.net.parameters())
+        small_batch = 0 if has_convolutions else _WORK_FOR_THREADS / size
+        if may_take_all and len(rows) <= min(all_rows_up_to, small_batch):
+            batch_size = None
+        batch_size = min(batch_size or len(rows), len(rows))
+        is_small = batch_size < small_batch
         settings = {
             "rows": len(rows),
             "batch_size": batch_size,

@@ -27,6 +27,7 @@ _MOST_RETRIES = 8
 _RUNAWAY = 1e3  # kinetic energy, as a multiple of all the energy that a chain started with
 _RUNAWAY_WHEN_SETTLED = 20.0  # the same, of the kinetic and the thermal energy at a cycle's end
 _OBSERVATIONS = 16  # between two tunings
+_FINAL_OBSERVATIONS = 4
 _WORK_PER_BLOCK = 1e10  # rows × weights × steps between two looks at the chains: under a second
 
 
@@ -58,6 +59,7 @@ class Chains:
     def __init__(self, run: Run, position: Tensor, gradient: JointGradient, plan: Plan) -> None:
         self._run, self._plan = run, plan
         self.draws = 0
+        self.step_stats: dict[str, Tensor] = {}
         self._windows: list[int] = []  # of the warm-up that is still to come
         self._taken = 0  # steps of the first window or, if none is left, of the schedule
         self.store = DrawStore(run, len(position), plan.schedule.total_draws)
@@ -65,7 +67,7 @@ class Chains:
         self._metropolis = Metropolis(run, self._langevin) if plan.metropolis else None
         self.recorder = Recorder(run, self._langevin)
         exposure = defaults.exposure(plan.schedule, run.batches.per_epoch, plan.momentum)
-        self.tuner = Tuner(run, self._langevin, plan.temperature, exposure)
+        self.tuner = Tuner(run, self._langevin, plan.temperature, exposure, plan.schedule.epochs)
         self._h = math.inf if plan.lr is None else math.sqrt(plan.lr / run.num_rows)
         self.retries, self._is_tuning_due, self._was_noisy = 0, True, True
         fix = "Lower lr, or leave it out to have it tuned."
@@ -102,6 +104,20 @@ class Chains:
         if self.draws < self._plan.schedule.total_draws:
             self._sample(steps, bar)
         checkpoint.finish()
+        self._measure_step()  # It uses random numbers, which an extended run must not miss.
+
+    def _measure_step(self) -> None:
+        """What `diagnose` needs to tell a step that is too long, or too short."""
+        measures = {}
+        if self._metropolis is None:
+            measures["step_inflation"] = self.tuner.inflation(self._h)
+        if self._plan.lr is not None:
+            self.tuner.forget()
+            for _ in range(_FINAL_OBSERVATIONS):
+                self.tuner.observe()
+            measures["lr_headroom"] = (self.tuner.step_size() / self._h) ** 2
+        shape = len(self._langevin.position), self.draws
+        self.step_stats = {name: torch.full(shape, v, device="cpu") for name, v in measures.items()}
 
     def _warm_up(self, bar: Any) -> None:
         """Fall towards the posterior at a constant step, tuning often, with high friction."""

@@ -2,26 +2,43 @@
 
 import dataclasses
 
+from bnnkit.engine.run import Run
+from bnnkit.mcmc.integrator import runs_in_kernel
+from bnnkit.model.bnn import NOISE
 from bnnkit.schedules import Constant, Cyclical, Schedule
 
-_STEPS_PER_CYCLE = 1000
+ALL_ROWS_UP_TO = 1024  # With so few, exact gradients allow steps that more than repay their cost.
+
+_FEWEST_STEPS, _MOST_STEPS = 1000, 10_000  # in a cycle
+_STEPS_PER_WEIGHT = 40  # a cycle, at most: tiny models mix at once
 _FEWEST_EPOCHS = 5
-_WEIGHTS_FOR_SPARSE_REFRESH = 20_000  # over all chains: from here, noise is a real share of a step
+# The work of one chain's cycle in the kernel, in multiplications. Inferred noise gets more, since
+# the posterior narrows as it falls. A unit's activation costs about as much as 20 weights.
+_CYCLE_WORK, _CYCLE_WORK_WITH_NOISE, _WORK_PER_UNIT = 2e9, 7e9, 20
+_WEIGHTS_FOR_SPARSE_REFRESH = 20_000  # From here, drawing noise is a real share of a step.
 _WINDOWS = (5, 5, 10, 10, 20, 20, 40, 40, 80, 80, 160, 160)
 
 
-def default_schedule(per_epoch: int) -> Cyclical:
-    """Enough cycles for a verdict: 25 after the burn-in, or the least, 20, if epochs are long."""
-    epochs = -(-_STEPS_PER_CYCLE // per_epoch)
-    return Cyclical(30, epochs) if epochs >= _FEWEST_EPOCHS else Cyclical(24, _FEWEST_EPOCHS)
+def default_schedule(run: Run) -> Cyclical:
+    """Enough cycles for a verdict, each as long as a short wait allows."""
+    steps = _FEWEST_STEPS
+    if runs_in_kernel(run):
+        units = sum(shape[0] for shape in run.layout.shapes.values() if len(shape) == 2)
+        work = max(64, run.batches.batch_size) * (run.layout.size + _WORK_PER_UNIT * units)
+        affordable = (_CYCLE_WORK_WITH_NOISE if NOISE in run.bnn.sites else _CYCLE_WORK) / work
+        steps = max(steps, int(min(affordable, _STEPS_PER_WEIGHT * run.layout.size, _MOST_STEPS)))
+    epochs = -(-steps // run.batches.per_epoch)
+    if epochs < _FEWEST_EPOCHS:
+        return Cyclical(24, _FEWEST_EPOCHS)
+    return Cyclical(25, epochs, burn_in=5) if NOISE in run.bnn.sites else Cyclical(30, epochs)
 
 
 def default_momentum(schedule: Schedule, per_epoch: int) -> float:
-    """Low enough that the chains forget their speed many times over between two draws."""
+    """As high as lets the chains forget their speed, and any heat, between two draws."""
     steps = schedule.epochs * per_epoch
     if isinstance(schedule, Constant):
         return 1 - min(0.1, max(0.02, 5 * schedule.total_draws / steps))
-    return 1 - min(0.2, max(0.002, 20 / steps))
+    return 1 - min(0.2, (4 if per_epoch == 1 else 20) / steps)
 
 
 def default_refresh(weights: int, momentum: float) -> int:

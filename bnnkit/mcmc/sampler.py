@@ -135,7 +135,7 @@ def _samples(
         runner.store.weights(),
         "SG-MCMC",
         options | chosen | run.settings | marks,
-        stats=runner.recorder.stats(runner.draws),
+        stats=runner.recorder.stats(runner.draws) | runner.step_stats,
         statistics=runner.store.statistics(),
         draws_per_cycle=schedule.draws_per_cycle,
     )

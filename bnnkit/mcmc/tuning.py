@@ -1,7 +1,6 @@
 """Choose the mass and the step size from measurements made during the burn-in."""
 
 import math
-import os
 
 import torch
 from torch import Tensor
@@ -16,9 +15,12 @@ _STIFFNESS_AT_DRAWS = 0.1  # inflates the stiffest variance by 2.5%
 # What the errors of a step may add to the temperature of a draw, as a share of T.
 _HEAT_AT_DRAWS = 0.02  # in any tensor
 _HEAT_ALONG_NOISE = 0.1  # in the few directions that minibatch noise points in
+# With shorter cycles that bound would stall the chains. They run hot, and the report says so.
+_EPOCHS_TO_COOL = 20
 _HEAT_PER_ROW = 0.15  # nats that minibatch noise may add to a row's loss at the longest step
 _PRIOR_STIFFNESS = 8.0  # stands in for the kink of a Laplace prior, in units of 1 / std²
 _POWER_ITERATIONS = 6
+_LARGEST_SHARE = 0.9  # of the stable h² λ, beyond which the inflation is only known to be large
 _TRIAL_STEPS = range(8, 101)  # of the frictionless trajectory that measures the energy error
 
 
@@ -27,13 +29,16 @@ class Tuner:
 
     Args:
         exposure: The share of the largest lr that still acts on a draw: 1 if it is constant.
+        epochs: Of a cycle, or of a whole run at a constant lr.
     """
 
     SAVED = ("_batches", "_direction", "_count", "_origin", "_shift", "_sums", "_along")
 
-    def __init__(self, run: Run, chains: Langevin, temperature: float, exposure: float) -> None:
+    def __init__(
+        self, run: Run, chains: Langevin, temperature: float, exposure: float, epochs: int
+    ) -> None:
         self._run, self._chains = run, chains
-        self._temperature, self._exposure = temperature, exposure
+        self._temperature, self._exposure, self._epochs = temperature, exposure, epochs
         self._batches = run.batches.endless(len(chains.position))
         self._is_noisy = run.batches.per_epoch > 1 or run.batches.augment is not None
         self._direction = run.randn(*chains.position.shape)
@@ -94,9 +99,8 @@ class Tuner:
         per_row = float(heat @ heat.new_tensor(self._run.layout.sizes)) / 2 / self._run.num_rows
         allowed = self._temperature / self._exposure
         limits += [_HEAT_PER_ROW / per_row, _HEAT_AT_DRAWS * allowed / float(heat.max())]
-        limits.append(_HEAT_ALONG_NOISE * allowed / float(self._along * per_variance))
-        if os.environ.get("DEBUG"):
-            print("lr limits", [f"{x * self._run.num_rows:.3g}" for x in limits])
+        if self._epochs >= _EPOCHS_TO_COOL:
+            limits.append(_HEAT_ALONG_NOISE * allowed / float(self._along * per_variance))
         return math.sqrt(min(limits))
 
     def _within_energy_error(self, h: float) -> float:
@@ -120,8 +124,6 @@ class Tuner:
         # A quarter of T is left for the part of the error that only swings to and fro.
         gain = ((after - before).mean() - self._temperature / 4) / kinetic.mean() / steps
         excess = float(gain) / friction * self._exposure / _HEAT_AT_DRAWS
-        if os.environ.get("DEBUG"):
-            print("lr", h * h * self._run.num_rows, "excess", excess, (after - before).numpy())
         return h / min(2.0, max(1.0, excess) ** (1 / 3)) if math.isfinite(excess) else h / 2
 
     def _energies(self) -> tuple[Tensor, Tensor]:
@@ -129,6 +131,12 @@ class Tuner:
         log_likelihood, log_prior, gradient = evaluate_fully(self._run, self._chains)
         kinetic = self._chains.whitened_momentum(gradient).double().square().sum(1) / 2
         return kinetic - log_likelihood - log_prior, kinetic
+
+    def inflation(self, h: float) -> float:
+        """The share by which steps of up to `h` widen the stiffest variance of the draws."""
+        self._curvature()  # The search may start from a random direction.
+        share = min(self._exposure * h * h * self._curvature() / 4, _LARGEST_SHARE)
+        return share / (1 - share)
 
     def _curvature(self) -> float:
         """The largest eigenvalue of the preconditioned Hessian, in any chain.

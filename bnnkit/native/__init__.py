@@ -1,1 +1,1 @@
-"""A small C++ kernel for plain dense nets on the CPU, whose steps cost less than a call to torch."""
+"""A C++ kernel for plain dense nets on the CPU, whose steps cost less than a call to torch."""

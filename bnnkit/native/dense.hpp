@@ -25,34 +25,34 @@ struct Data {
   const void* y;  // int64 labels, or float targets
 };
 
-constexpr int64_t TILE = 64;              // rows at a time
-constexpr int64_t STRIDE = TILE + LANES;  // not a power of two, which would crowd the cache's sets
-constexpr int64_t WIDE = 48;              // inputs from which a transposed copy pays
+constexpr int64_t WIDE = 48;  // inputs from which a transposed copy pays
 
 class Backprop {
  public:
   Backprop(const Net& net, const Data& data) : net(net), data(data) {
+    most_rows = net.layers[0].inputs < WIDE ? 128 : 64;
+    pitch = most_rows + LANES;  // not a power of two, which would crowd the cache's sets
     int64_t widest = 0, features = 0;
     for (int64_t l = 0; l <= net.depth; ++l) {
       int64_t width = padded(l ? net.layers[l - 1].outputs : net.layers[0].inputs);
-      starts.push_back(features * STRIDE);
+      starts.push_back(features * pitch);
       features += width;
       if (l) widest = std::max(widest, width);
     }
-    const int64_t copies = (padded(net.layers[0].inputs) + widest + 2 * LANES) * TILE;
-    memory.resize(((features + 2 * widest) * STRIDE + copies) / LANES);
+    const int64_t copies = (padded(net.layers[0].inputs) + widest + 2 * LANES) * most_rows;
+    memory.resize(((features + 2 * widest) * pitch + copies) / LANES);
     activations = reinterpret_cast<float*>(memory.data());
-    delta = activations + features * STRIDE;
-    earlier_delta = delta + widest * STRIDE;
-    hidden_rows = earlier_delta + widest * STRIDE;
-    input_rows = hidden_rows + (widest + LANES) * TILE;
+    delta = activations + features * pitch;
+    earlier_delta = delta + widest * pitch;
+    hidden_rows = earlier_delta + widest * pitch;
+    input_rows = hidden_rows + (widest + LANES) * most_rows;
   }
 
   // out += alpha ∇ Σ log p(y | x, w) over `rows`. Returns the sum itself.
   double add_gradient(const float* w, const int64_t* rows, int64_t count, float alpha, float* out) {
     double value = 0;
-    for (int64_t start = 0; start < count; start += TILE) {
-      tile = rows + start, size = std::min(TILE, count - start), vectors = whole_vectors(size);
+    for (int64_t start = 0; start < count; start += most_rows) {
+      tile = rows + start, size = std::min(most_rows, count - start), vectors = whole_vectors(size);
       gather();
       for (int64_t l = 0; l < net.depth; ++l) forward(l, w);
       value += score(w, alpha, out);
@@ -68,6 +68,7 @@ class Backprop {
   std::vector<int64_t> starts;
   float *activations, *delta, *earlier_delta, *hidden_rows, *input_rows;
   const int64_t* tile;
+  int64_t most_rows, pitch;  // of a tile of rows, which stays in the cache
   int64_t size, vectors;
 
   static int64_t padded(int64_t count) { return whole_vectors(count) * LANES; }
@@ -76,9 +77,9 @@ class Backprop {
 
   template <class Function>
   void each_vector(int64_t features, Function function) {
-    const int64_t lanes = vectors * LANES;
-    for (int64_t f = 0; f < features * STRIDE; f += STRIDE)
-      for (int64_t at = f; at < f + lanes; at += LANES) function(at);
+    const int64_t lanes = vectors * LANES, step = pitch;
+    for (int64_t f = 0; f < features * step; f += step)
+      _Pragma("GCC unroll 2") for (int64_t at = f; at < f + lanes; at += LANES) function(at);
   }
 
   // Lanes past the tile's end repeat its last row, and `score` gives them no weight.
@@ -88,6 +89,7 @@ class Backprop {
     const int64_t inputs = net.layers[0].inputs, stride = row_stride(inputs);
     const float* end = data.x + data.rows * inputs;
     float *columns = level(0), *copy = input_rows;
+    const int64_t pitch = this->pitch;
     for (int64_t v = 0; v < vectors * LANES; v += LANES) {
       const float* from[LANES];
       bool is_near_end = false;
@@ -106,7 +108,7 @@ class Backprop {
         if (inputs >= WIDE)
           UNROLL for (int i = 0; i < LANES; ++i) store(copy + (v + i) * stride + f, block[i]);
         transpose(block);
-        UNROLL for (int i = 0; i < LANES; ++i) store(columns + (f + i) * STRIDE + v, block[i]);
+        UNROLL for (int i = 0; i < LANES; ++i) store(columns + (f + i) * pitch + v, block[i]);
       }
     }
   }
@@ -114,12 +116,9 @@ class Backprop {
   void forward(int64_t l, const float* w) {
     const Layer layer = net.layers[l];
     float* z = level(l + 1);
-    for (int64_t o = 0; o < layer.outputs; ++o) {
-      const Vec bias = splat(layer.bias < 0 ? 0 : w[layer.bias + o]);
-      UNROLL for (int64_t v = 0; v < TILE; v += LANES) store(z + o * STRIDE + v, bias);
-    }
-    multiply({w + layer.weight, layer.inputs, 1, level(l), STRIDE, z, STRIDE}, layer.outputs,
-             layer.inputs, vectors * LANES);
+    const float* bias = layer.bias < 0 ? nullptr : w + layer.bias;
+    multiply({w + layer.weight, layer.inputs, 1, level(l), pitch, z, pitch, false, bias},
+             layer.outputs, layer.inputs, vectors * LANES);
     auto apply = [&](auto function) {
       each_vector(layer.outputs, [=](int64_t at) { store(z + at, function(load(z + at))); });
     };
@@ -140,7 +139,7 @@ class Backprop {
         continue;
       }
       for (int64_t c = 0; c < columns; ++c) {
-        Vec z = load(f + c * STRIDE), slope;
+        Vec z = load(f + c * pitch), slope;
         if (net.likelihood == BERNOULLI) {
           const Vec sign = 2 * targets<int64_t>(v, c, columns) - 1, margin = sign * z;
           const Vec shortfall = choose(margin > 0, Vec{}, margin);
@@ -154,7 +153,7 @@ class Backprop {
           slope = r * (net.y_std[c] * precision);
           if (net.log_noise >= 0) out[net.log_noise + c] += alpha * sum(counts * (r * r - 1));
         }
-        store(delta + c * STRIDE + v, alpha * counts * slope);
+        store(delta + c * pitch + v, alpha * counts * slope);
       }
     }
     return sum(value);
@@ -167,21 +166,21 @@ class Backprop {
     return y;
   }
 
-  static Vec categorical(const float* logits, Vec label, int64_t classes, Vec scale, float* slopes) {
+  Vec categorical(const float* logits, Vec label, int64_t classes, Vec scale, float* slopes) {
     Vec top = load(logits), total{}, chosen{};
     for (int64_t c = 1; c < classes; ++c) {
-      Vec z = load(logits + c * STRIDE);
+      Vec z = load(logits + c * pitch);
       top = choose(z > top, z, top);
     }
     for (int64_t c = 0; c < classes; ++c) {
-      Vec z = load(logits + c * STRIDE) - top, weight = exp(z);
-      store(slopes + c * STRIDE, weight);
+      Vec z = load(logits + c * pitch) - top, weight = exp(z);
+      store(slopes + c * pitch, weight);
       total += weight;
       chosen = choose(label == float(c), z, chosen);
     }
     const Vec share = scale / total;
     for (int64_t c = 0; c < classes; ++c) {
-      float* at = slopes + c * STRIDE;
+      float* at = slopes + c * pitch;
       store(at, choose(label == float(c), scale, Vec{}) - share * load(at));
     }
     return chosen - log(total) + 0 * total;  // The last term keeps a NaN that log would lose.
@@ -199,16 +198,15 @@ class Backprop {
     if (layer.activation == SIGMOID) chain([](Vec a, Vec d) { return d * a * (1 - a); });
     if (layer.bias >= 0) add_row_sums(layer.outputs, out + layer.bias);
     if (layer.inputs < WIDE) {
-      multiply_rows(d, layer.outputs, level(l), layer.inputs, STRIDE, vectors, out + layer.weight);
+      multiply_rows(d, layer.outputs, level(l), layer.inputs, pitch, vectors, out + layer.weight);
     } else {
       const float* rows = l ? by_rows(level(l), layer.inputs) : input_rows;
-      multiply({d, STRIDE, 1, rows, row_stride(layer.inputs), out + layer.weight, layer.inputs},
+      multiply({d, pitch, 1, rows, row_stride(layer.inputs), out + layer.weight, layer.inputs},
                layer.outputs, size, layer.inputs);
     }
     if (l == 0) return;
-    std::memset(earlier_delta, 0, layer.inputs * STRIDE * sizeof(float));
-    multiply({w + layer.weight, 1, layer.inputs, d, STRIDE, earlier_delta, STRIDE}, layer.inputs,
-             layer.outputs, vectors * LANES);
+    multiply({w + layer.weight, 1, layer.inputs, d, pitch, earlier_delta, pitch, false},
+             layer.inputs, layer.outputs, vectors * LANES);
     std::swap(delta, earlier_delta);
   }
 
@@ -216,7 +214,7 @@ class Backprop {
     for (int64_t f = 0; f < features; f += LANES) {
       Vec totals[LANES] = {};
       for (int64_t v = 0; v < vectors * LANES; v += LANES)
-        UNROLL for (int i = 0; i < LANES; ++i) totals[i] += load(delta + (f + i) * STRIDE + v);
+        UNROLL for (int i = 0; i < LANES; ++i) totals[i] += load(delta + (f + i) * pitch + v);
       const Vec sums = sum_each(totals);
       for (int i = 0; i < LANES && f + i < features; ++i) out[f + i] += sums[i];
     }
@@ -228,7 +226,7 @@ class Backprop {
     for (int64_t v = 0; v < vectors * LANES; v += LANES)
       for (int64_t f = 0; f < features; f += LANES) {
         Vec block[LANES];
-        UNROLL for (int i = 0; i < LANES; ++i) block[i] = load(columns + (f + i) * STRIDE + v);
+        UNROLL for (int i = 0; i < LANES; ++i) block[i] = load(columns + (f + i) * pitch + v);
         transpose(block);
         UNROLL for (int i = 0; i < LANES; ++i) store(copy + (v + i) * stride + f, block[i]);
       }

@@ -93,7 +93,7 @@ class Kernel:
     def add_to(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:
         """As `Gradient.add_to`, for the log-likelihood."""
         x, y = self._checked(*batch, batch.y.shape[:2].numel())
-        assert out.shape == self._position.shape and out.is_contiguous()
+        assert out.stride() == self._position.stride()
         rows, values = y.shape[1], [0.0] * len(out)
 
         def add(chain: int) -> None:
@@ -123,7 +123,7 @@ class Kernel:
         first: int,
         seed: int,
     ) -> Tensor:
-        """Whole Langevin steps, from step `first`. Returns the log-likelihoods as [steps, chains]."""
+        """Langevin steps from step `first`. Returns the log-likelihoods as [steps, chains]."""
         x, y = self._checked(rows.x, rows.y, len(rows))
         sites = (_Site * len(self._sites))()
         for place, (site, centre) in enumerate(zip(self._sites, self._centres, strict=True)):

@@ -1,6 +1,6 @@
 // Matrix products, for sizes at which a BLAS call would cost more than its arithmetic.
 
-// C += A B. Rows of B are contiguous and may be read to the end of their last vector.
+// C += A B, or C = A B + bias. Rows of B are contiguous, and are read to the end of a vector.
 struct Product {
   const float* a;
   int64_t a_row, a_column;  // strides
@@ -8,6 +8,8 @@ struct Product {
   int64_t b_row;
   float* c;
   int64_t c_row;
+  bool adds = true;             // Otherwise C's rows must be whole vectors.
+  const float* bias = nullptr;  // one per row
 };
 
 constexpr int MOST_VECTORS = LANES == 16 ? 4 : 2;  // times six rows: what the registers hold
@@ -15,7 +17,9 @@ constexpr int64_t DEPTH = 112;                     // rows of B that stay in the
 
 template <int ROWS, int VECTORS>
 static void multiply_block(const Product& p, int64_t depth, int64_t columns) {
-  Vec total[ROWS][VECTORS] = {};
+  Vec total[ROWS][VECTORS];
+  UNROLL for (int r = 0; r < ROWS; ++r)
+    UNROLL for (int v = 0; v < VECTORS; ++v) total[r][v] = splat(p.bias ? p.bias[r] : 0);
   const float *a = p.a, *b = p.b;
   const int64_t a_row = p.a_row, a_column = p.a_column, b_row = p.b_row;
   for (int64_t k = 0; k < depth; ++k, a += a_column, b += b_row) {
@@ -26,6 +30,11 @@ static void multiply_block(const Product& p, int64_t depth, int64_t columns) {
   }
   float* c = p.c;
   const int64_t c_row = p.c_row, last = columns - (VECTORS - 1) * LANES;
+  if (!p.adds) {
+    UNROLL for (int r = 0; r < ROWS; ++r)
+      UNROLL for (int v = 0; v < VECTORS; ++v) store(c + r * c_row + v * LANES, total[r][v]);
+    return;
+  }
   Vec tails[ROWS];
   UNROLL for (int r = 0; r < ROWS; ++r) {
     UNROLL for (int v = 0; v < VECTORS; ++v) {
@@ -49,6 +58,7 @@ static void multiply_panel(Product p, int64_t rows, int64_t depth, int64_t colum
     else if (done == 2) multiply_block<2, VECTORS>(p, depth, columns);
     else multiply_block<1, VECTORS>(p, depth, columns);
     p.a += done * p.a_row, p.c += done * p.c_row, rows -= done;
+    if (p.bias) p.bias += done;
   }
 }
 
@@ -59,6 +69,7 @@ static void multiply(const Product& p, int64_t rows, int64_t depth, int64_t colu
     for (int64_t j = 0; j < columns; j += width) {
       Product part = p;
       part.a += k * p.a_column, part.b += k * p.b_row + j, part.c += j;
+      if (k) part.adds = true, part.bias = nullptr;
       multiply_panel(part, rows, std::min(stretch, depth - k), std::min(width, columns - j));
     }
 }

@@ -31,7 +31,7 @@ class Dense:
 def dense_stack(
     network: Network, weights: Mapping[str, Tensor], x: Tensor, mode: Mode
 ) -> list[Dense] | None:
-    """The layers that turn each flattened row of `x` into its outputs, if that is all the net does."""
+    """The layers that each flattened row of `x` goes through, if that is all the net does."""
     before = host_randomness()
     with _Recorder(weights, x.clone()) as recorder:
         outputs = network(weights, recorder.latest, mode)

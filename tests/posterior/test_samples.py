@@ -35,7 +35,7 @@ def test_arviz_gets_chains_and_draws(samples):
 def test_weights_without_chains_or_sites_are_refused(samples):
     with pytest.raises(ValueError, match="group_by_chain=True"):
         bk.Samples(samples.bnn, samples.to_pyro())
-    with pytest.raises(ValueError, match="Missing: '0.bias'"):
+    with pytest.raises(ValueError, match=r"Missing: .0\.bias"):
         bk.Samples(samples.bnn, {n: w for n, w in samples.weights.items() if n != "0.bias"})
 
 
