@@ -102,7 +102,11 @@ def _quality(results: Results) -> str:
         "ESS/s": "ess_per_second",
     }
     rows = (
-        [label, *(number(r[key]) for key in columns.values()), r.get("path", "")]
+        [
+            label,
+            *(number(r[key]) if key in r else "" for key in columns.values()),
+            r.get("path", ""),
+        ]
         for label, r in results.items()
     )
     error = max(r.get("gradient_error", 0.0) for r in results.values())

@@ -36,6 +36,7 @@ class Problem:
     chains: int = 4
     per_epoch: int = 40
     lr: float = 1e-4
+    prior_std: float | None = None
     device: str = "cpu"
 
     @property
@@ -57,7 +58,8 @@ class Problem:
 
     @cached_property
     def bnn(self) -> bk.BNN:
-        return bk.lift(self.net, bk.priors.StudentT(df=DF), bk.likelihoods.Categorical())
+        prior = bk.priors.StudentT(df=DF, std=self.prior_std)
+        return bk.lift(self.net, prior, bk.likelihoods.Categorical())
 
     @cached_property
     def data(self) -> Pair:

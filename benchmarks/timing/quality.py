@@ -10,14 +10,15 @@ from bnnkit.diagnostics.mixing import arviz_statistic
 from timing.problems import Problem
 from timing.turns import Result
 
-PROBLEM = Problem("digits", per_epoch=11, lr=0.03)
-DRAWS, EPOCHS_APART = 150, 4
+# With unit mass, the default prior's wide biases would mix too slowly for an ESS to be estimated.
+PROBLEM = Problem("digits", per_epoch=11, lr=0.03, prior_std=0.2)
+DRAWS, EPOCHS_APART = 200, 4
 GOAL_NLL = 0.2
 
 _PROBE_ROWS = 40
 
 
-def score(run: Result, epochs_apart: int) -> Result:
+def score(run: Result, epochs_apart: int, draws_for_ess: int) -> Result:
     """`run` with its "weights", {name: [chains, draws, ...]}, replaced by figures."""
     weights = {name: torch.from_numpy(value) for name, value in run["weights"].items()}
     x, y = datasets.digits().test
@@ -35,12 +36,16 @@ def score(run: Result, epochs_apart: int) -> Result:
     ess = float(np.median(arviz_statistic("ess", probes, method="bulk")))
     ess_per_draw, seconds_per_draw = ess / (draws - burn_in), run["seconds"] / draws
     size = sum(site.size for site in PROBLEM.bnn.sites.values())
-    return {key: value for key, value in run.items() if key != "weights"} | {
+    figures = {key: value for key, value in run.items() if key != "weights"} | {
         "steps": draws * steps_apart,
         "steps_to_goal": reached and reached * steps_apart,
         "seconds_to_goal": reached and reached * seconds_per_draw,
         "nll": nll_after(draws),
         "log_prior": float(PROBLEM.bnn.log_prior(weights)[:, draws // 2 :].mean()) / size,
+    }
+    if draws < draws_for_ess:  # A shorter run would show a higher ESS per step.
+        return figures
+    return figures | {
         "ess": ess,
         "ess_per_1000_steps": 1000 * ess_per_draw / steps_apart / chains,
         "ess_per_second": ess_per_draw / seconds_per_draw,

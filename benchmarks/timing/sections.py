@@ -82,11 +82,11 @@ def sampling_quality(effort: Effort) -> Results:
         "bnnkit, sparse noise": Contender("ours.sample", problem, plan | {"refresh": 50}),
         BLACKJAX_LOOP: Contender("blackjax_peer.sample", problem, plan | {"vmap": False}),
         POSTERIORS: Contender(
-            "posteriors_peer.sample", problem, plan | {"draws": max(6, draws // 5)}
+            "posteriors_peer.sample", problem, plan | {"draws": max(6, draws // 8)}
         ),
     }
     runs = race(contenders, effort)
-    return {label: quality.score(run, plan["epochs_apart"]) for label, run in runs.items()}
+    return {label: quality.score(run, plan["epochs_apart"], draws) for label, run in runs.items()}
 
 
 def cores(effort: Effort) -> Results:
