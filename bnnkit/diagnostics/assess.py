@@ -1,10 +1,13 @@
 """From a posterior to its findings. What differs between methods is decided here."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from bnnkit.diagnostics.causes import with_causes
+from bnnkit.diagnostics.dynamics import RECORDS, measure_dynamics
 from bnnkit.diagnostics.mixing import GLOBALS, measure_mixing
 from bnnkit.diagnostics.probes import probe_quantities
 from bnnkit.diagnostics.temperature import TOLERANCES, Temperatures, measure_temperatures
@@ -50,12 +53,15 @@ def assess(posterior: Posterior, prediction: Prediction, data: object) -> Diagno
         for kind in TOLERANCES
         if f"{kind}_temperature" in posterior.stats
     }
-    failure = _non_finite(global_values | {f"{k}_temperature": v for k, v in readings.items()})
+    records = {f"{kind}_temperature": values for kind, values in readings.items()}
+    records |= {name: posterior.stats[name] for name in RECORDS if name in posterior.stats}
+    failure = _non_finite(global_values | records)
     if failure is not None:
         return failure
     mixing = measure_mixing(probe_quantities(posterior, prediction, global_values))
     temperatures = _temperatures(posterior, readings)
-    return judge(mixing, temperatures, _advice(posterior), _caveats(posterior, temperatures))
+    found = judge(mixing, temperatures, _advice(posterior), _caveats(posterior, temperatures))
+    return with_causes(found, measure_dynamics(posterior))
 
 
 def _globals(samples: Samples, data: object) -> dict[str, Tensor]:
@@ -80,7 +86,10 @@ def _temperatures(samples: Samples, readings: Mapping[str, Tensor]) -> Temperatu
 def _advice(samples: Samples) -> Advice:
     if "schedule" not in samples.settings:
         return Advice()
-    return _CYCLICAL if "Cyclical" in str(samples.settings["schedule"]) else _CONSTANT
+    advice = _CYCLICAL if "Cyclical" in str(samples.settings["schedule"]) else _CONSTANT
+    if "minibatch_temperature" in samples.stats:
+        return advice
+    return replace(advice, too_hot="Lower lr or momentum.")
 
 
 def _caveats(samples: Samples, temperatures: Temperatures | None) -> list[Finding]:

@@ -57,7 +57,7 @@ def measure_temperatures(
             {
                 "size": [size.sum(), *size],
                 "ratio": ratios.mean((0, 1)),
-                "error": _margin_of_mean(ratios, false_alarm_rate),
+                "error": margin_of_mean(ratios, false_alarm_rate),
                 "tolerance": [overall_tolerance] + [tensor_tolerance] * len(sizes),
             },
             index=[OVERALL, *sizes],
@@ -67,7 +67,7 @@ def measure_temperatures(
     return Temperatures(target, table)
 
 
-def _margin_of_mean(values: np.ndarray, false_alarm_rate: float) -> np.ndarray:
+def margin_of_mean(values: np.ndarray, false_alarm_rate: float) -> np.ndarray:
     """Half the width of a Student-t interval, with the effective sample size as its count."""
     chains, draws, count = values.shape
     if chains * draws == 1:

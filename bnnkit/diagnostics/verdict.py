@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bnnkit.checks import listed
+from bnnkit.diagnostics.dynamics import Dynamics
 from bnnkit.diagnostics.mixing import GLOBALS, MIN_DRAWS, Mixing
 from bnnkit.diagnostics.temperature import OVERALL, Temperatures
 from bnnkit.variational.trace import ElboTrace
@@ -57,6 +58,7 @@ class Diagnostics:
     mixing: Mixing | None = None
     temperatures: Temperatures | None = None
     elbo: ElboTrace | None = None
+    dynamics: Dynamics | None = None
 
     @property
     def verdict(self) -> str:

@@ -2,6 +2,7 @@
 
 from bnnkit.plots.classification import accuracy_coverage, reliability
 from bnnkit.plots.convergence import ess, ranks, rhat, temperatures, traces
+from bnnkit.plots.cycle import cycle_profile
 from bnnkit.plots.inspection import calibration_matrix, most_uncertain
 from bnnkit.plots.regression import bands, predicted_vs_observed
 from bnnkit.plots.variational import elbo
@@ -10,6 +11,7 @@ __all__ = [
     "accuracy_coverage",
     "bands",
     "calibration_matrix",
+    "cycle_profile",
     "elbo",
     "ess",
     "most_uncertain",

@@ -38,7 +38,7 @@ def rhat(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
     if mixing.obstacle is None:
         ax.axvline(mixing.limits.typical, color=ORANGE, linestyle="--", label="limit for 95%")
         ax.axvline(mixing.limits.worst, color=RED, label="limit for all")
-        _legend(ax)
+        legend_above(ax)
     infinite = len(values) - len(finite)
     ax.set_xlabel(r"$\hat{R}$" + (f" (infinite for {infinite:,} more)" if infinite else ""))
     _count_axis(ax)
@@ -59,7 +59,7 @@ def ess(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
     ax.axvline(mixing.chains * mixing.draws, color=GREY, linestyle="--", label="number of draws")
     ax.set_xlabel("effective sample size")
     _count_axis(ax)
-    _legend(ax)
+    legend_above(ax)
     return ax
 
 
@@ -124,7 +124,7 @@ def temperatures(
 
     >>> bk.plots.temperatures(report, kind="kinetic")
     """
-    measured = _diagnostics(report).temperatures
+    measured = diagnostics_of(report).temperatures
     if measured is None:
         raise ValueError("This report has no temperatures. Only bk.sgmcmc records them.")
     check_choice("kind", kind, measured.kinds)
@@ -156,7 +156,7 @@ def temperatures(
     return ax
 
 
-def _diagnostics(report: Diagnosed) -> Diagnostics:
+def diagnostics_of(report: Diagnosed) -> Diagnostics:
     found = getattr(report, "diagnostics", report)
     if not isinstance(found, Diagnostics):
         raise TypeError(
@@ -166,7 +166,7 @@ def _diagnostics(report: Diagnosed) -> Diagnostics:
 
 
 def _mixing(report: Diagnosed) -> Mixing:
-    diagnostics = _diagnostics(report)
+    diagnostics = diagnostics_of(report)
     if diagnostics.mixing is None:
         raise ValueError(f"This report has no chains to plot. {diagnostics.reasons[0]}")
     return diagnostics.mixing
@@ -197,7 +197,7 @@ def _count_axis(ax: Axes) -> None:
     ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
 
-def _legend(ax: Axes, columns: int = 3) -> None:
+def legend_above(ax: Axes, columns: int = 3) -> None:
     """In a row above the Axes, where it can hide no data."""
     ax.legend(
         loc="lower right",
@@ -215,7 +215,7 @@ def _legend(ax: Axes, columns: int = 3) -> None:
 def chain_legend(ax: Axes, chains: int) -> None:
     if 1 < chains <= len(PALETTE):
         ax.lines[-chains].set_label("chain 0")
-        _legend(ax, columns=chains)
+        legend_above(ax, columns=chains)
 
 
 def _shortened(name: str, most: int = 28) -> str:

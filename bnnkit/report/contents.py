@@ -7,6 +7,8 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
+from bnnkit.diagnostics.causes import LOW_ACCEPTANCE, MINIBATCH_TOLERANCE, MOST_INFLATION
+from bnnkit.diagnostics.dynamics import Dynamics
 from bnnkit.diagnostics.mixing import Mixing
 from bnnkit.diagnostics.temperature import Temperatures
 from bnnkit.diagnostics.verdict import Diagnostics
@@ -32,6 +34,7 @@ def collect(
         "settings": copy.deepcopy(dict(posterior.settings)),
         "convergence": None if mixing is None else _convergence(mixing),
         "temperatures": None if temperatures is None else _temperatures(temperatures),
+        "dynamics": None if diagnostics.dynamics is None else _dynamics(diagnostics.dynamics),
         "elbo": None if diagnostics.elbo is None else _elbo(diagnostics.elbo),
         "likelihood": repr(bnn.likelihood),
         "priors": {
@@ -76,6 +79,19 @@ def _convergence(mixing: Mixing) -> dict[str, Any]:
 def _temperatures(temperatures: Temperatures) -> dict[str, Any]:
     readings = {kind: temperatures.table.loc[kind].to_dict("index") for kind in temperatures.kinds}
     return {"target": temperatures.target, "readings": readings}
+
+
+def _dynamics(dynamics: Dynamics) -> dict[str, Any]:
+    settling = None
+    if dynamics.settling is not None:
+        settling = dict(vars(dynamics.settling))
+        settling["profile"] = settling.pop("table").to_dict("list")
+    return vars(dynamics) | {
+        "settling": settling,
+        "minibatch_limit": 1 + MINIBATCH_TOLERANCE,
+        "inflation_limit": MOST_INFLATION,
+        "acceptance_limit": LOW_ACCEPTANCE,
+    }
 
 
 def _elbo(trace: ElboTrace) -> dict[str, Any]:

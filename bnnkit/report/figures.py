@@ -13,6 +13,7 @@ from bnnkit.diagnostics.mixing import GLOBALS
 from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.plots.classification import reliability
 from bnnkit.plots.convergence import ess, ranks, rhat, temperatures, traces
+from bnnkit.plots.cycle import cycle_profile
 from bnnkit.plots.regression import predicted_vs_observed
 from bnnkit.plots.variational import elbo
 from bnnkit.posterior.prediction import Prediction
@@ -76,6 +77,9 @@ def _plans(diagnostics: Diagnostics, scored: Scored | None) -> Iterator[_Plan]:
             plot = partial(temperatures, diagnostics, kind=kind)
             height = min(0.8 + 0.25 * len(measured.table.loc[kind]), 3.8)
             yield _Plan("temperatures", f"The {kind} temperature of each tensor", plot, height)
+    if diagnostics.dynamics is not None and diagnostics.dynamics.settling is not None:
+        plot = partial(cycle_profile, diagnostics)
+        yield _Plan("cycle", "The log-likelihood along a cycle", plot, 2.6)
     if scored is not None:
         if scored.prediction.task == "classification":
             plot = partial(reliability, scored.prediction, scored.y)

@@ -1,0 +1,133 @@
+"""Faults that can be named, each with the setting to change. They lead a report's reasons."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from bnnkit.diagnostics.dynamics import Dynamics
+from bnnkit.diagnostics.mixing import MIN_DRAWS, Mixing
+from bnnkit.diagnostics.settling import Settling
+from bnnkit.diagnostics.temperature import OVERALL, Temperatures
+from bnnkit.diagnostics.verdict import Diagnostics, Finding, Status
+
+MINIBATCH_TOLERANCE = 0.2  # as a share of T
+MOST_INFLATION = 0.2
+LOW_ACCEPTANCE = 0.4
+_FAR_TOO_SHORT = 30  # times below the tuned lr
+_POOR_BY = 3.0  # sds of the other chains' log-likelihood
+_LOWER_LR = "Lower lr, or leave it out to have it tuned"
+
+
+def with_causes(found: Diagnostics, dynamics: Dynamics | None) -> Diagnostics:
+    """Add the checks of a sampler's `dynamics` to what R-hat and the temperatures have `found`."""
+    assert found.mixing is not None
+    has_failed = any(finding.status == Status.FAILED for finding in found.findings)
+    own = [] if dynamics is None else list(_check_step(dynamics, has_failed))
+    if has_failed:
+        own += _poor_chain(found.mixing)
+    if dynamics is not None:
+        # As for the temperatures: in a very short run an error is a guess, so a fault only warns.
+        gravity = Status.FAILED if found.mixing.draws >= MIN_DRAWS else Status.WARNING
+        own += _check_minibatches(dynamics, found.temperatures, gravity)
+        if dynamics.settling is not None:
+            own.append(_check_settling(dynamics.settling, gravity))
+    causes = [finding for finding in own if finding.status != Status.PASSED]
+    passed = [finding for finding in own if finding.status == Status.PASSED]
+    return replace(found, findings=[*causes, *found.findings, *passed], dynamics=dynamics)
+
+
+def _check_step(dynamics: Dynamics, has_failed: bool) -> Iterator[Finding]:
+    if dynamics.inflation is not None and dynamics.inflation > MOST_INFLATION:
+        yield Finding(
+            Status.FAILED,
+            f"The step is too long: it widens the variance of the stiffest direction by about "
+            f"{dynamics.inflation:.0%} (limit {MOST_INFLATION:.0%}). {_LOWER_LR}, or pass "
+            "metropolis=True.",
+        )
+    # A short step is only slow, so it is blamed if something else has failed.
+    if has_failed and dynamics.headroom is not None and dynamics.headroom > _FAR_TOO_SHORT:
+        yield Finding(
+            Status.FAILED,
+            f"The step is too short: tuning would choose an lr about {dynamics.headroom:,.0f} "
+            "times as large. Raise lr, or leave it out to have it tuned.",
+        )
+    if dynamics.acceptance is not None:
+        rate = f"{dynamics.acceptance:.0%} of the Metropolis proposals were accepted"
+        if dynamics.acceptance >= LOW_ACCEPTANCE:
+            yield Finding(Status.PASSED, f"{rate}.")
+        else:
+            yield Finding(
+                Status.WARNING,
+                f"Only {rate}, so most of the work was lost. {_LOWER_LR}, and prefer full batches.",
+            )
+
+
+def _poor_chain(mixing: Mixing) -> Iterator[Finding]:
+    """The chain that fits far worse than the rest, of which there must be two to compare with."""
+    values = mixing.traces.get("log_likelihood")
+    if values is None or mixing.chains < 3 or mixing.obstacle is not None:
+        return
+    worst = int(values.mean(1).argmin())
+    others = np.delete(values, worst, axis=0)
+    gap, sd = others.mean() - values[worst].mean(), others.std()
+    if gap > _POOR_BY * sd > 0:
+        yield Finding(
+            Status.FAILED,
+            f"Chain {worst} (counting from 0) is in a poor mode: its log-likelihood lies "
+            f"{gap:,.1f} below that of the other chains, whose sd is {sd:,.1f}. Run longer cycles "
+            "so that it can escape, or start from a trained net with init=.",
+        )
+
+
+def _check_minibatches(
+    dynamics: Dynamics, temperatures: Temperatures | None, gravity: Status
+) -> Iterator[Finding]:
+    heat, error = dynamics.minibatch_temperature, dynamics.minibatch_error
+    if heat is None or error is None:
+        return
+    reading = f"the temperature along the errors of the gradient is {heat:.2f} ± {error:.2f} T"
+    if heat - error <= 1 + MINIBATCH_TOLERANCE:
+        yield Finding(Status.PASSED, f"No heating by minibatch noise shows: {reading}.")
+    elif not _is_hot_for_another_reason(dynamics, temperatures, heat - error):
+        yield Finding(
+            gravity,
+            f"Minibatch noise heats the run: {reading} (limit {1 + MINIBATCH_TOLERANCE:.2f}). "
+            "Lower lr or momentum, or use a larger batch_size.",
+        )
+
+
+def _is_hot_for_another_reason(
+    dynamics: Dynamics, temperatures: Temperatures | None, least_heat: float
+) -> bool:
+    """All momenta are about as hot, which is reported already, and lr is no more than tuned."""
+    if temperatures is None or (dynamics.headroom or 1.0) < 0.5:
+        return False
+    kinetic = temperatures.table.loc["kinetic", OVERALL]
+    return not kinetic["ok"] and least_heat <= kinetic["ratio"] * (1 + MINIBATCH_TOLERANCE)
+
+
+def _check_settling(settling: Settling, gravity: Status) -> Finding:
+    side = "above" if settling.late > 0 else "below"
+    late = (
+        f"over the last {1 - settling.late_from:.0%} of a cycle the log-likelihood lies "
+        f"{abs(settling.late):.2f} ± {settling.late_error:.2f} sd {side} that of its draw"
+    )
+    if settling.fault is None:
+        text = f"The chains settle within a cycle: {late}, which the step size or chance explains."
+        return Finding(Status.PASSED, text)
+    if settling.fault == "early draws":
+        return Finding(
+            gravity,
+            "The early draws of a cycle are taken before the chains have settled: the mean "
+            f"log-likelihood of the draws is {abs(settling.draws):.1f} sd from that of the last. "
+            "Lower the schedule's draws, or lr.",
+        )
+    explanation = {
+        "recovering": "it is still falling. Lower explore, or run more epochs per cycle.",
+        "cooling": "it climbs all through the cycle, until the step is too short to go on. Run "
+        "more epochs per cycle.",
+        "lagging": "it answers the step size too slowly to have cooled by then. Run more epochs "
+        "per cycle, or use a larger batch_size.",
+    }[settling.fault]
+    return Finding(gravity, f"The cycles are too short to settle: {late}, and {explanation}")
