@@ -33,7 +33,7 @@ class SnapshotGaussian(NamedTuple):
 class Moments:
     """Welford's updates, since mean square minus squared mean cancels in float32."""
 
-    SAVED = ("count", "_mean", "_squares", "_deviations")
+    SAVED = ("_mean", "_squares", "_deviations", "count")
 
     def __init__(self, like: Tensor, rank: int) -> None:
         require_memory(

@@ -124,7 +124,7 @@ def swag(
 
         def work() -> None:
             with progress_bar(total, "SWAG", progress) as bar:
-                for _ in trainer.follow(steps, bar, moments=moments, last=last):
+                for _ in trainer.follow(steps, bar, last=last, moments=moments):
                     moments.add(last.copy_(position[0]))
             check_spread(run.bnn, run.layout.views(moments.variance()))
 

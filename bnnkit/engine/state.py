@@ -7,6 +7,8 @@ one, rebuilds what follows from them.
 
 import random
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -65,6 +67,17 @@ def restore(current: Any, record: Any, tensors: dict[str, Tensor], device: torch
         case _:
             return record
     return deque(items, current.maxlen) if isinstance(current, deque) else items
+
+
+@contextmanager
+def undone(generator: torch.Generator, **parts: Any) -> Iterator[None]:
+    """Afterwards, `parts` and all randomness are as they were before."""
+    parts["randomness"] = Randomness(generator)
+    tensors: dict[str, Tensor] = {}
+    record = capture(parts, "state", tensors)
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    yield
+    restore(parts, record, tensors, generator.device)
 
 
 class Randomness:

@@ -14,6 +14,7 @@ from bnnkit.engine.draws import DrawStore
 from bnnkit.engine.joint import JointGradient
 from bnnkit.engine.progress import start_at
 from bnnkit.engine.run import Run
+from bnnkit.engine.state import undone
 from bnnkit.engine.watch import Watch
 from bnnkit.errors import DivergenceError
 from bnnkit.mcmc import defaults
@@ -54,6 +55,7 @@ class Chains:
     SAVED = (
         *("_langevin", "_metropolis", "recorder", "tuner", "_watch", "draws", "_windows", "_taken"),
         *("_h", "retries", "_is_tuning_due", "_was_noisy", "_energy", "_safe_position"),
+        "step_stats",
     )
 
     def __init__(self, run: Run, position: Tensor, gradient: JointGradient, plan: Plan) -> None:
@@ -102,9 +104,13 @@ class Chains:
         start_at(bar, max(0, sum(windows) - sum(self._windows) + self._taken))
         self._warm_up(bar)
         if self.draws < self._plan.schedule.total_draws:
+            self.step_stats = {}
             self._sample(steps, bar)
+        if not self.step_stats:
+            # An extended run must go on as if this had never been measured.
+            with undone(self._run.generator, tuner=self.tuner, langevin=self._langevin):
+                self._measure_step()
         checkpoint.finish()
-        self._measure_step()  # It uses random numbers, which an extended run must not miss.
 
     def _measure_step(self) -> None:
         """What `diagnose` needs to tell a step that is too long, or too short."""

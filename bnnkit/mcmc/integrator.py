@@ -43,7 +43,7 @@ class Langevin:
     vary, because a mode that swings in time with a fixed gap would never be damped.
     """
 
-    SAVED = ("position", "momentum", "mass", "batches", "steps", "owed")
+    SAVED = ("position", "momentum", "mass", "batches", "steps", "owed", "decay", "refresh")
 
     def __init__(
         self,

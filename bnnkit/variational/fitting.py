@@ -146,7 +146,7 @@ def svi(
                     kept.follow(elbo.step - 1, step.keep)
 
         def so_far(marks: dict[str, Any]) -> VariationalFit | None:
-            if not kept.count:
+            if not (kept.count and recorder.points):
                 return None
             chosen = {
                 "schedule": repr(schedule),

@@ -6,6 +6,12 @@ from bnnkit.engine import checkpoint
 from bnnkit.engine.checkpoint_files import CheckpointFiles
 
 
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """A killed process's writes are seen without it."""
+    monkeypatch.setattr("os.fsync", lambda _: None)
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "run.safetensors"
@@ -29,7 +35,6 @@ def history(monkeypatch, tmp_path):
 
         with monkeypatch.context() as patch:
             patch.setattr(CheckpointFiles, "write", write_and_copy)
-            patch.setattr("os.fsync", lambda _: None)
             for name in ("_SECONDS_AT_A_MILESTONE", "_SECONDS_BETWEEN", "_WRITES_BETWEEN"):
                 patch.setattr(checkpoint, name, 0)
             return run(checkpoint=tmp_path / "recorded.safetensors"), copies

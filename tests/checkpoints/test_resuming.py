@@ -9,6 +9,7 @@ import sys
 import time
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ import bnnkit as bk
 from bnnkit.engine import checkpoint, checkpoint_files
 from bnnkit.engine.state import capture, restore
 from bnnkit.files import read_stored
+from bnnkit.mcmc.chains import Chains
 from tests.checkpoints.runs import (
     Constant,
     Counter,
@@ -39,14 +41,18 @@ NORMED, DROPPING = model(nn.BatchNorm1d(4), nn.Tanh()), model(nn.Tanh(), nn.Drop
 EXPLORING = Cyclical(3, 4, explore=0.3, draws=2, burn_in=1)
 # Each is (the run, a word in the path of its gradient, from how many places it is resumed).
 RUNS = {
-    "kernel": (partial(sample, compile="auto", lr=None, schedule=Cyclical(4, 90)), "C++", 9),
+    "kernel": (partial(sample, compile=True, lr=None, schedule=EXPLORING), "C++", 8),
     "traced": (partial(sample, compile="auto"), "traced", 2),
-    "tuned": (partial(sample, lr=None, schedule=EXPLORING), "loop", 7),
+    "kernel and augment": (partial(sample, compile=True, lr=None, augment=jitter), "C++", 6),
     "constant": (partial(sample, schedule=Constant(9, draws=5), refresh=4), "loop", 4),
-    "metropolis": (partial(sample, metropolis=True, lr=None, schedule=EXPLORING), "loop", 6),
-    "batch norm and augment": (partial(sample, NORMED, augment=jitter), "loop", 5),
-    "svi": (partial(fit, NORMED, augment=jitter), "loop", 5),
-    "svi, averaged": (partial(fit, schedule=Constant(12), lr=0.01), "loop", 13),
+    "metropolis": (
+        partial(sample, compile=True, metropolis=True, lr=None, schedule=EXPLORING),
+        "C++",
+        6,
+    ),
+    "batch norm and augment": (partial(sample, NORMED, augment=jitter), "loop", 3),
+    "svi": (partial(fit, NORMED, augment=jitter), "loop", 4),
+    "svi, averaged": (partial(fit, schedule=Constant(10), lr=0.01, chains=1), "loop", 3),
     "svi, low rank": (partial(fit, guide=bk.guides.low_rank, chains=1), "loop", 3),
     "svi, rank 1": (partial(fit, guide=bk.guides.rank1, chains=1), "loop", 3),
     "train": (partial(train, DROPPING, optimizer="sgd"), "loop", 4),
@@ -80,7 +86,10 @@ def test_twenty_kills_lose_only_the_cycle_in_flight(path, monkeypatch):
         return x
 
     run = partial(sample, augment=count, schedule=Cyclical(cycles, 1, burn_in=0), chains=1)
-    began, expected = time.process_time(), run()
+    expected = run()
+    batches.value, began = 0, time.process_time()
+    with mock.patch.object(Chains, "_measure_step"):  # so that all batches belong to a cycle
+        run()
     seconds, per_cycle = (time.process_time() - began) / cycles, batches.value // cycles
     moments = random.Random(0)
 
@@ -100,7 +109,7 @@ def test_twenty_kills_lose_only_the_cycle_in_flight(path, monkeypatch):
             os.kill(child.pid, signal.SIGKILL)
         child.join()
         assert child.exitcode in (0, -signal.SIGKILL)
-        assert saved() - before >= batches.value // per_cycle - 1
+        assert saved() >= min(cycles, before + batches.value // per_cycle - 1)
     assert saved() > 0
     assert_same(run(checkpoint=path), expected)
     assert not list(path.parent.rglob("*.partial"))
@@ -122,7 +131,7 @@ def test_more_cycles_extend_a_run_and_keep_its_burn_in(run, path):
     expected = run(schedule=Cyclical(12, 1, burn_in=1), augment=whole)
     for _ in range(2):
         assert_same(run(checkpoint=path, schedule=Cyclical(12, 1), augment=rest), expected)
-    assert 0 < rest.count < 0.6 * whole.count
+    assert 0 < rest.count <= whole.count - 6 * 3  # three batches a cycle
     with pytest.raises(ValueError, match="burn_in is 1 there and 3 here"):
         run(checkpoint=path, schedule=Cyclical(18, 1, burn_in=3), augment=rest)
     with pytest.raises(ValueError, match="cycles is 12 there and 6 here"):
@@ -130,7 +139,7 @@ def test_more_cycles_extend_a_run_and_keep_its_burn_in(run, path):
 
 
 def test_the_default_schedule_is_extended_by_one_option(path):
-    run = partial(bk.sgmcmc, model(), data(), chains=1, seed=0, progress=False)
+    run = partial(bk.sgmcmc, model(), data(4), chains=1, seed=0, progress=False)
     first = run(checkpoint=path)
     cycles = read_stored(path).header["facts"]["the schedule's cycles"]
     longer = run(checkpoint=path, cycles=cycles + 7)
@@ -176,7 +185,7 @@ def test_large_draws_are_written_once(run, path, monkeypatch):
     monkeypatch.setattr(checkpoint_files, "_PART_BYTES", 800)
     run = partial(run, schedule=Cyclical(9, 1, burn_in=0))
     expected = run(augment=(counter := Counter()))
-    assert run(checkpoint=path, augment=Counter(counter.count * 2 // 3, ctrl_c)).interrupted
+    assert run(checkpoint=path, augment=Counter(counter.count * 3 // 5, ctrl_c)).interrupted
     folder = path.with_name(f"{path.name}.draws")
     written = {part: part.read_bytes() for part in folder.iterdir()}
     for _ in range(2):

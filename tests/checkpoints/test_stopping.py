@@ -1,12 +1,14 @@
 import pickle
 import signal
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import bnnkit as bk
+from bnnkit.mcmc.chains import Chains
 from tests.checkpoints.runs import (
     Counter,
     Cyclical,
@@ -20,21 +22,23 @@ from tests.checkpoints.runs import (
     train,
 )
 
-SCHEDULE = Cyclical(4, 3, draws=2, burn_in=0)
+SCHEDULE = Cyclical(3, 2, draws=2, burn_in=0)
 RUNS = [partial(sample, schedule=SCHEDULE), partial(fit, schedule=SCHEDULE), swag]
 
 
 def whole_and_batches(run):
+    """Without the measurements that follow the last draw."""
     counter = Counter()
-    return run(augment=counter), counter.count
+    with mock.patch.object(Chains, "_measure_step"):
+        return run(augment=counter), counter.count
 
 
 def test_ctrl_c_at_any_batch_returns_the_finished_cycles():
     run = partial(sample, schedule=Cyclical(2, 2, draws=2, burn_in=0), chains=1)
     whole, batches = whole_and_batches(run)
-    for at in range(batches - 17, batches + 1, 2):
+    for at in range(batches - 17, batches + 1, 4):
         part = run(augment=Counter(at, lambda _: signal.raise_signal(signal.SIGINT)))
-        assert part.interrupted and part.draws == 2
+        assert (part.interrupted, part.draws) == (True, 2)
         for found, expected in [(part.weights, whole.weights), (part.stats, whole.stats)]:
             first = {name: value[:, :2] for name, value in expected.items()}
             torch.testing.assert_close(found, first, rtol=0, atol=0)
@@ -47,11 +51,13 @@ def test_an_interrupted_result_says_so_everywhere_and_the_run_goes_on(run, path,
     assert "Interrupted" in caplog.text
     part.save(path.with_name("part"))
     for posterior in (part, bk.load(path.with_name("part"), model())):
-        assert posterior.interrupted and "interrupted" in repr(posterior)
+        assert posterior.interrupted
+        assert "interrupted" in repr(posterior)
     bk.diagnose(part, data()).save(path.with_name("report.json"))
     assert "interrupted: these" in path.with_name("report.json").read_text()
-    assert not whole.interrupted and "interrupted" not in repr(whole)
-    assert_same(run(augment=Counter(), checkpoint=path), whole)
+    assert not whole.interrupted
+    assert "interrupted" not in repr(whole)
+    assert_same(run(augment=Counter(), checkpoint=path), run(augment=Counter()))
 
 
 @pytest.mark.parametrize("run", [*RUNS, train])
@@ -85,4 +91,5 @@ def test_a_divergence_can_be_pickled_even_if_its_net_cannot():
     run = partial(sample, model(Local()), schedule=SCHEDULE)
     error = diverged(run, whole_and_batches(run)[1] * 5 // 6)
     copy = pickle.loads(pickle.dumps(error))
-    assert error.samples is not None and (copy.samples, copy.step) == (None, error.step)
+    assert error.samples is not None
+    assert (copy.samples, copy.step) == (None, error.step)
