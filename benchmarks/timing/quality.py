@@ -10,7 +10,7 @@ from bnnkit.diagnostics.mixing import arviz_statistic
 from timing.problems import Problem
 from timing.turns import Result
 
-# With unit mass, the default prior's wide biases would mix too slowly for an ESS to be estimated.
+# A much longer step lets minibatch noise heat the chains.
 PROBLEM = Problem("digits", per_epoch=11, lr=0.03, prior_std=0.2)
 DRAWS, EPOCHS_APART = 200, 4
 GOAL_NLL = 0.2
