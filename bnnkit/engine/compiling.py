@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -52,7 +53,7 @@ class _Source:
 
 @functools.lru_cache(maxsize=64)
 def _compile(source: _Source) -> Replay:
-    examples = [
+    examples: list[Any] = [
         torch.empty_strided(shape, strides, dtype=dtype, device=device)
         for shape, strides, dtype, device in source.arguments
     ]

@@ -19,7 +19,7 @@ class JointGradient:
     def __init__(self, run: Run, position: Tensor, mode: Mode = "sample", steps: int = 0) -> None:
         """`steps` is the length of the run, which decides whether compiling will repay."""
         self.likelihood = find_kernel(run, position, mode, steps) or Gradient(
-            lambda weights, batch: run.bnn.log_likelihood(weights, *batch, mode),
+            lambda weights, batch: run.bnn.log_likelihood(weights, batch[0], batch[1], mode),
             run.layout,
             position,
             run,

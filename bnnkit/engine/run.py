@@ -123,7 +123,7 @@ def start_run(
             "batch_size": batch_size,
             "seed": seed,
             "device": str(device),
-            "augment": augment and getattr(augment, "__name__", repr(augment)),
+            "augment": None if augment is None else getattr(augment, "__name__", repr(augment)),
             "precision": precision,
         }
         callers_threads = torch.get_num_threads()
