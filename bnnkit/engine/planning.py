@@ -18,8 +18,9 @@ from bnnkit.engine.paths import Chains, Loop, Path, Target, Task, Traced
 from bnnkit.engine.pieces import count_pieces, is_sum_over_rows, split
 from bnnkit.engine.recorder import TooLongError, UntraceableError
 from bnnkit.engine.replay import Replay, Trace
-from bnnkit.engine.run import Run
+from bnnkit.engine.run import WORK_FOR_THREADS, Run
 from bnnkit.engine.runtime import seeded
+from bnnkit.engine.runtime import threads as using_threads
 
 _FEWEST_GRADIENTS = 12  # in a run. Tracing and checking a large net take about half as many.
 _FREE_OPERATIONS = 200  # recorded in a blink
@@ -68,19 +69,26 @@ class Planner:
     def path(self, leaves: Sequence[Tensor]) -> Path:
         if self._loop is not None:
             return self._loop
-        expected = self._first_chain(Loop(self._objective, self._parameters.tensors, ""), leaves)
-        if not all(tensor.isfinite().all() for tensor in expected):
-            return self.loop("the first gradient is not finite", leaves)
-        try:
-            path = self._traced(leaves, expected)
-        except Exception as error:  # The loop has just shown that the net itself is sound.
-            if not isinstance(error, TooLongError):
-                note_uncompiled(f"the net cannot be traced ({_first_line(error)})")
-            return self.loop(_first_line(error), leaves)
+        work = leaves[0].shape[1] * sum(tensor.numel() for tensor in self._parameters.of(0))
+        with using_threads(1 if work < WORK_FOR_THREADS else torch.get_num_threads()):
+            path = self._uncompiled(leaves)
+        if isinstance(path, Loop):
+            return path
         cost = path.tasks[0].trace.cost
         if self._on_cpu and cost.work < _WORTH_THREADS * cost.operations:
             self._run.keep_to_one_thread()
         return self._compiled(path, leaves) if self._should_compile(path, leaves) else path
+
+    def _uncompiled(self, leaves: Sequence[Tensor]) -> Loop | Traced:
+        expected = self._first_chain(Loop(self._objective, self._parameters.tensors, ""), leaves)
+        if not all(tensor.isfinite().all() for tensor in expected):
+            return self.loop("the first gradient is not finite", leaves)
+        try:
+            return self._traced(leaves, expected)
+        except Exception as error:  # The loop has just shown that the net itself is sound.
+            if not isinstance(error, TooLongError):
+                note_uncompiled(f"the net cannot be traced ({_first_line(error)})")
+            return self.loop(_first_line(error), leaves)
 
     def loop(self, reason: str, leaves: Sequence[Tensor]) -> Loop:
         """Give up tracing new shapes."""

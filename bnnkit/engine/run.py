@@ -34,7 +34,7 @@ Precision = Literal["fp32", "bf16"]
 _BATCH_SIZE = 128
 _STATISTICS_BATCHES = 50
 # Below this many multiplications a batch, waking threads costs more than they save.
-_WORK_FOR_THREADS = 5e6
+WORK_FOR_THREADS = 5e6
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def start_run(
             )
         has_convolutions = any(isinstance(layer, CONVOLUTIONS) for layer in bnn.net.modules())
         size = sum(tensor.numel() for tensor in bnn.net.parameters())
-        small_batch = 0 if has_convolutions else _WORK_FOR_THREADS / size
+        small_batch = 0 if has_convolutions else WORK_FOR_THREADS / size
         if may_take_all and len(rows) <= min(all_rows_up_to, small_batch):
             batch_size = None
         batch_size = min(batch_size or len(rows), len(rows))
