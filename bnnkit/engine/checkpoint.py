@@ -171,7 +171,7 @@ class Checkpoint:
 
 def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
     facts = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in options.items()}
-    if (schedule := facts.get("schedule")) is not None:
+    if (schedule := options.get("schedule")) is not None:
         fields = [field.name for field in dataclasses.fields(schedule) if field.init]
         facts |= {f"the schedule's {name}": getattr(schedule, name) for name in fields}
         facts["schedule"] = type(schedule).__name__

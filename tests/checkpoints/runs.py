@@ -58,7 +58,7 @@ def assert_same(found, expected):
 
 
 class Counter:
-    """An augmentation that counts the batches, and calls `action` on the one numbered `at`."""
+    """An augmentation that counts the batches, and calls `action` from number `at` on."""
 
     __name__ = "counter"
 
@@ -67,7 +67,7 @@ class Counter:
 
     def __call__(self, x, generator):
         self.count += 1
-        return self._action(x) if self.count == self._at else x
+        return self._action(x) if self._at and self.count >= self._at else x
 
 
 def ctrl_c(_):

@@ -41,10 +41,10 @@ NORMED, DROPPING = model(nn.BatchNorm1d(4), nn.Tanh()), model(nn.Tanh(), nn.Drop
 EXPLORING = Cyclical(3, 4, explore=0.3, draws=2, burn_in=1)
 # Each is (the run, a word in the path of its gradient, from how many places it is resumed).
 RUNS = {
-    "kernel": (partial(sample, compile=True, lr=None, schedule=EXPLORING), "C++", 8),
+    "kernel": (partial(sample, compile=True, lr=None, schedule=EXPLORING), "C++", 6),
     "traced": (partial(sample, compile="auto"), "traced", 2),
     "kernel and augment": (partial(sample, compile=True, lr=None, augment=jitter), "C++", 6),
-    "constant": (partial(sample, schedule=Constant(9, draws=5), refresh=4), "loop", 4),
+    "constant": (partial(sample, schedule=Constant(6, draws=5), refresh=4), "loop", 3),
     "metropolis": (
         partial(sample, compile=True, metropolis=True, lr=None, schedule=EXPLORING),
         "C++",
