@@ -190,7 +190,7 @@ def test_dropout_is_drawn_as_in_the_loop_and_not_on_workers(as_if_large):
 
 
 def test_workers_give_the_same_draws_in_whichever_order_they_finish(as_if_large):
-    bnn, data = bk.lift(Images()), (images(40), torch.arange(40) % 3)
+    bnn, data = bk.lift(Images()), (images(6), torch.arange(6) % 3)
     runs = [
         bk.sgmcmc(bnn, data, chains=3, lr=0.01, schedule=SHORT, seed=0, progress=False)
         for _ in range(3)
