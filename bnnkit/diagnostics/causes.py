@@ -22,35 +22,28 @@ _LOWER_LR = "Lower lr, or leave it out to have it tuned"
 def with_causes(found: Diagnostics, dynamics: Dynamics | None) -> Diagnostics:
     """Add the checks of a sampler's `dynamics` to what R-hat and the temperatures have `found`."""
     assert found.mixing is not None
-    has_failed = any(finding.status == Status.FAILED for finding in found.findings)
-    own = [] if dynamics is None else list(_check_step(dynamics, has_failed))
-    if has_failed:
-        own += _poor_chain(found.mixing)
+    own: list[Finding] = []
     if dynamics is not None:
         # As for the temperatures: in a very short run an error is a guess, so a fault only warns.
         gravity = Status.FAILED if found.mixing.draws >= MIN_DRAWS else Status.WARNING
-        own += _check_minibatches(dynamics, found.temperatures, gravity)
+        own += [*_check_step(dynamics), *_check_minibatches(dynamics, found.temperatures, gravity)]
         if dynamics.settling is not None:
             own.append(_check_settling(dynamics.settling, gravity))
+    # These only explain a failure: a short step, for one, is slow but not wrong.
+    if any(finding.status == Status.FAILED for finding in found.findings):
+        own += [*_short_step(dynamics), *_poor_chain(found.mixing)]
     causes = [finding for finding in own if finding.status != Status.PASSED]
     passed = [finding for finding in own if finding.status == Status.PASSED]
     return replace(found, findings=[*causes, *found.findings, *passed], dynamics=dynamics)
 
 
-def _check_step(dynamics: Dynamics, has_failed: bool) -> Iterator[Finding]:
+def _check_step(dynamics: Dynamics) -> Iterator[Finding]:
     if dynamics.inflation is not None and dynamics.inflation > MOST_INFLATION:
         yield Finding(
             Status.FAILED,
             f"The step is too long: it widens the variance of the stiffest direction by about "
             f"{dynamics.inflation:.0%} (limit {MOST_INFLATION:.0%}). {_LOWER_LR}, or pass "
             "metropolis=True.",
-        )
-    # A short step is only slow, so it is blamed if something else has failed.
-    if has_failed and dynamics.headroom is not None and dynamics.headroom > _FAR_TOO_SHORT:
-        yield Finding(
-            Status.FAILED,
-            f"The step is too short: tuning would choose an lr about {dynamics.headroom:,.0f} "
-            "times as large. Raise lr, or leave it out to have it tuned.",
         )
     if dynamics.acceptance is not None:
         rate = f"{dynamics.acceptance:.0%} of the Metropolis proposals were accepted"
@@ -61,6 +54,15 @@ def _check_step(dynamics: Dynamics, has_failed: bool) -> Iterator[Finding]:
                 Status.WARNING,
                 f"Only {rate}, so most of the work was lost. {_LOWER_LR}, and prefer full batches.",
             )
+
+
+def _short_step(dynamics: Dynamics | None) -> Iterator[Finding]:
+    if dynamics is not None and (dynamics.headroom or 1.0) > _FAR_TOO_SHORT:
+        yield Finding(
+            Status.FAILED,
+            f"The step is too short: tuning would choose an lr about {dynamics.headroom:,.0f} "
+            "times as large. Raise lr, or leave it out to have it tuned.",
+        )
 
 
 def _poor_chain(mixing: Mixing) -> Iterator[Finding]:
@@ -87,14 +89,15 @@ def _check_minibatches(
     if heat is None or error is None:
         return
     reading = f"the temperature along the errors of the gradient is {heat:.2f} ± {error:.2f} T"
-    if heat - error <= 1 + MINIBATCH_TOLERANCE:
+    limit, fix = 1 + MINIBATCH_TOLERANCE, "Lower lr or momentum, or use a larger batch_size."
+    if heat <= limit:
         yield Finding(Status.PASSED, f"No heating by minibatch noise shows: {reading}.")
+    elif heat - error <= limit:
+        text = f"Minibatch noise may heat the run: {reading} (limit {limit:.2f}). {fix}"
+        yield Finding(Status.WARNING, text)
     elif not _is_hot_for_another_reason(dynamics, temperatures, heat - error):
-        yield Finding(
-            gravity,
-            f"Minibatch noise heats the run: {reading} (limit {1 + MINIBATCH_TOLERANCE:.2f}). "
-            "Lower lr or momentum, or use a larger batch_size.",
-        )
+        text = f"Minibatch noise heats the run: {reading} (limit {limit:.2f}). {fix}"
+        yield Finding(gravity, text)
 
 
 def _is_hot_for_another_reason(

@@ -15,8 +15,8 @@ from bnnkit.diagnostics.temperature import margin_of_mean
 TOLERANCE = 0.25  # in sds of the log-likelihood: a mean gap that counts as none
 DRAWS_TOLERANCE = 1.0  # the same, between all the draws of a cycle and its last
 # Early over late sag, in multiples of the ratio of their lr. Heat that follows the step gives 1,
-# and a chain that cools all through the cycle gives 2.6 or more.
-_STEEPEST = 2.0
+# and a chain that cools all through the cycle gives 2 or more.
+_STEEPEST = 1.7
 # The sag in the first part over that in the next three. Following the step gives 1.2, and a chain
 # that needs the whole cycle to respond gives 0.3.
 _SLOWEST = 0.5
