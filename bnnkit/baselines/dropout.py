@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from bnnkit.baselines.noise import best_log_noise
 from bnnkit.baselines.training import Ensemble
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs
+from bnnkit.engine.residuals import best_log_noise
 from bnnkit.engine.run import start_run
 from bnnkit.model import BNN
 from bnnkit.model.bnn import NOISE

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from bnnkit.baselines.moments import Moments, SnapshotGaussian
-from bnnkit.baselines.noise import fit_noise
 from bnnkit.baselines.swag_posterior import SWAG, check_rank, check_spread, finish, make_room
 from bnnkit.checks import check_count, listed
 from bnnkit.data.arrays import check_finite
 from bnnkit.engine.layout import Layout
+from bnnkit.engine.residuals import fit_noise
 from bnnkit.engine.run import BatchSize, Run, start_run
 from bnnkit.model import BNN
 from bnnkit.model.bnn import NOISE, check_bnn

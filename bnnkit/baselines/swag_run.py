@@ -8,13 +8,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from bnnkit.baselines.moments import Moments
-from bnnkit.baselines.noise import warn_of_unscaled_targets
 from bnnkit.baselines.swag_posterior import SWAG, check_rank, check_spread, finish, make_room
 from bnnkit.baselines.trainer import OptimizerName, Recipe, Trainer, default_epochs
 from bnnkit.checks import check_count
 from bnnkit.data.batches import Augment
 from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.progress import progress_bar
+from bnnkit.engine.residuals import warn_of_unscaled_targets
 from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.engine.stopping import until_stopped

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from bnnkit.baselines.noise import fit_noise
 from bnnkit.checks import check_choice, check_fraction, check_positive
 from bnnkit.data.batches import Batch
 from bnnkit.engine.ascent import SGD, Adam, ascend
 from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.checkpoint_files import Shelf
 from bnnkit.engine.joint import JointGradient
+from bnnkit.engine.residuals import fit_noise
 from bnnkit.engine.run import Run
 from bnnkit.engine.watch import Watch
 from bnnkit.model import BNN

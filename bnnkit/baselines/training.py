@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from bnnkit.baselines.noise import fit_noise, warn_of_unscaled_targets
 from bnnkit.baselines.trainer import OptimizerName, Recipe, Trainer, default_epochs
 from bnnkit.checks import check_choice, check_count
 from bnnkit.data.batches import Augment
 from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.draws import DrawStore
 from bnnkit.engine.progress import progress_bar
+from bnnkit.engine.residuals import fit_noise, warn_of_unscaled_targets
 from bnnkit.engine.run import BatchSize, Compile, Precision, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.files import PathLike
