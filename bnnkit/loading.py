@@ -30,6 +30,10 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
     kind, tensors, header = stored = read_stored(path)
     if kind == "calibration":
         return Calibrator.restore(stored)
+    if kind.startswith("checkpoint"):
+        raise ValueError(
+            f"{path} is a checkpoint. Repeat the run's call with checkpoint= set to it."
+        )
     types = {posterior.kind: posterior for posterior in _POSTERIORS}
     if kind not in types:
         raise ValueError(f"{path} holds a {kind!r}, which this bnnkit cannot read. Upgrade bnnkit.")

@@ -27,6 +27,7 @@ from bnnkit.schedules import Cyclical, Schedule, Step
 _MOST_RETRIES = 8
 _RUNAWAY = 1e3  # kinetic energy, as a multiple of all the energy that a chain started with
 _RUNAWAY_WHEN_SETTLED = 20.0  # the same, of the kinetic and the thermal energy at a cycle's end
+_COOLING = 2.0  # Each window of the warm-up may run this many times as hot as the next.
 _OBSERVATIONS = 16  # between two tunings
 _FINAL_OBSERVATIONS = 4
 _WORK_PER_BLOCK = 1e10  # rows × weights × steps between two looks at the chains: under a second
@@ -212,7 +213,8 @@ class Chains:
             mass = mass.clamp(min=1)  # A given lr is a bound.
         langevin.set_mass(mass)
         if plan.lr is None:
-            self._h = min(self.tuner.step_size() / 2**self.retries, 3 * self._h)
+            slack = _COOLING ** len(self._windows)
+            self._h = min(self.tuner.step_size(slack) / 2**self.retries, 3 * self._h)
         self._is_tuning_due = False
         langevin.redraw(plan.temperature)
         self.tuner.forget()

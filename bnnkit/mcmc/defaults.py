@@ -14,7 +14,7 @@ _STEPS_PER_WEIGHT = 40  # a cycle, at most: tiny models mix at once
 _FEWEST_EPOCHS = 5
 # The work of one chain's cycle in the kernel, in multiplications. Inferred noise gets more, since
 # the posterior narrows as it falls. A unit's activation costs about as much as 20 weights.
-_CYCLE_WORK, _CYCLE_WORK_WITH_NOISE, _WORK_PER_UNIT = 2e9, 7e9, 20
+_CYCLE_WORK, _CYCLE_WORK_WITH_NOISE, _WORK_PER_UNIT = 2e9, 9e9, 20
 _WEIGHTS_FOR_SPARSE_REFRESH = 20_000  # From here, drawing noise is a real share of a step.
 _WINDOWS = (5, 5, 10, 10, 20, 20, 40, 40, 80, 80, 160, 160)
 

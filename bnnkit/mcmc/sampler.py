@@ -10,6 +10,7 @@ from bnnkit.data.batches import Augment
 from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.joint import JointGradient
 from bnnkit.engine.progress import progress_bar
+from bnnkit.engine.residuals import fit_noise
 from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.engine.stopping import until_stopped
@@ -104,6 +105,8 @@ def sgmcmc(
         refresh = refresh or defaults.default_refresh(run.layout.size, momentum)
         plan = Plan(schedule, temperature, momentum, refresh, lr, _masses(run, mass), metropolis)
         position = starting_points(run, init, chains)
+        if isinstance(init, str):
+            fit_noise(run, position)
         options = {"chains": chains, **vars(plan), "init": describe_init(init)}
         saved.begin(run, options, start=None if init == "fresh" else position)
         gradient = JointGradient(run, position, steps=total)

@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from bnnkit.data.batches import Batch
+from bnnkit.data.batches import ArrayRows, Batch
 from bnnkit.engine.run import Run
 from bnnkit.mcmc.integrator import Langevin
 from bnnkit.mcmc.recording import evaluate_fully
+from bnnkit.model.bnn import NOISE
 
 _STIFFNESS = 1.0  # h² λ at most. The integrator is unstable from 4.
 _STIFFNESS_AT_DRAWS = 0.1  # inflates the stiffest variance by 2.5%
@@ -84,24 +85,46 @@ class Tuner:
         sizes = log_mass.new_tensor(self._run.layout.sizes)
         return (log_mass - log_mass @ sizes / sizes.sum()).exp().to(self._origin.dtype)
 
-    def step_size(self) -> float:
-        """The longest step that is stable, and that leaves the draws at the right temperature."""
-        mass = self._chains.mass
+    def step_size(self, slack: float = 1.0) -> float:
+        """The longest step that is stable, and that leaves the draws at the right temperature.
+
+        `slack` multiplies the heat that is allowed, for a warm-up that has far to go.
+        """
+        run, mass = self._run, self._chains.mass
         prior = (_PRIOR_STIFFNESS / (mass * self._prior_std**2)).max()
         curvature = max(self._curvature(), float(prior))
-        limits = [min(_STIFFNESS, _STIFFNESS_AT_DRAWS / self._exposure) / curvature]
-        if not (self._sums[1].any() and self._along):
-            h = math.sqrt(limits[0])
-            return h if self._is_noisy else self._within_energy_error(h)
+        stable = min(_STIFFNESS, _STIFFNESS_AT_DRAWS / self._exposure) / curvature
+        if not self._is_noisy:
+            return self._within_energy_error(math.sqrt(stable))
         # Minibatch noise of variance V raises the temperature by h² V / (M (1 - a²)).
-        per_variance = 1 / self._count / (1 - self._chains.decay**2)
-        heat = self._sums[1] / mass * per_variance
-        per_row = float(heat @ heat.new_tensor(self._run.layout.sizes)) / 2 / self._run.num_rows
-        allowed = self._temperature / self._exposure
-        limits += [_HEAT_PER_ROW / per_row, _HEAT_AT_DRAWS * allowed / float(heat.max())]
+        friction = 1 - self._chains.decay**2
+        heat = self._sums[1] / self._count / mass / friction
+        if not (heat.any() and self._along):
+            return math.sqrt(stable)
+        energy = float(heat @ heat.new_tensor(run.layout.sizes)) / 2
+        allowed = slack * self._temperature
+        limits = [_HEAT_AT_DRAWS * allowed / self._exposure / float(heat.max())]
         if self._epochs >= _EPOCHS_TO_COOL:
-            limits.append(_HEAT_ALONG_NOISE * allowed / float(self._along * per_variance))
-        return math.sqrt(min(limits))
+            along = float(self._along) / self._count / friction
+            limits.append(_HEAT_ALONG_NOISE * allowed / self._exposure / along)
+            if NOISE in run.bnn.sites:
+                # A worse fit in mid-cycle raises the noise, and the net is slow to win it back.
+                limits.append(allowed * math.sqrt(run.layout.size / 2) / energy)
+        cool = self._with_reshuffling(min(limits), curvature, friction)
+        return math.sqrt(min(stable, cool, _HEAT_PER_ROW * run.num_rows / energy))
+
+    def _with_reshuffling(self, limit: float, curvature: float, friction: float) -> float:
+        """The h² that heats as much as `limit` would if the batches were independent.
+
+        The errors of an epoch's P batches sum to zero. A chain that barely moves in an epoch
+        therefore takes only the share h² λ P² / 12 + (1 - a²) P / 6 of their heat.
+        """
+        batches = self._run.batches
+        is_fixed = batches.augment is None and isinstance(batches.rows, ArrayRows)
+        if not is_fixed or self._run.bnn.network.has_statistics:
+            return limit
+        a, b = curvature * batches.per_epoch**2 / 12, friction * batches.per_epoch / 6
+        return max(limit, 2 * limit / (b + math.sqrt(b * b + 4 * a * limit)))
 
     def _within_energy_error(self, h: float) -> float:
         """`h`, shortened if the energy that a trajectory gains would heat the draws.

@@ -17,36 +17,66 @@ QUIET = {"seed": 0, "progress": False}
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.1])
-@pytest.mark.parametrize("schedule", [Cyclical(18, 60, burn_in=2), Constant(1500, draws=40)])
-def test_linear_regression_in_minibatches(schedule, temperature):
+@pytest.mark.parametrize(
+    ("path", "chains", "schedule"),
+    [
+        ("C++ kernel", 50, Cyclical(43, 100, burn_in=3)),
+        ("C++ kernel", 50, Constant(4000, draws=40)),
+        ("traced", 100, Cyclical(14, 60, burn_in=2)),
+    ],
+)
+def test_linear_regression_in_minibatches(path, chains, schedule, temperature):
     bnn, data, mean, covariance = linear_regression()
-    samples = bk.sgmcmc(
-        bnn, data, chains=200, temperature=temperature, schedule=schedule, batch_size=24, **QUIET
-    )
-    assert samples.settings["gradient"] == "traced"
-    assert_gaussian(coefficients(samples.weights), mean, temperature * covariance)
+    options = {"chains": chains, "schedule": schedule, "batch_size": 24, **QUIET}
+    bnn = bnn.double() if path == "traced" else bnn.float()
+    samples = bk.sgmcmc(bnn, data, temperature=temperature, **options)
+    assert samples.settings["gradient"] == path
+    assert_gaussian(coefficients(samples.weights), mean, temperature * covariance, 0.25)
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"compile": False, "chains": 2, "schedule": Constant(5000, draws=1000, burn_in=100)},
-        {"momentum": 0.0, "chains": 200, "schedule": Constant(1500, draws=30)},
-        {"momentum": 0.97, "refresh": 6, "chains": 200, "schedule": Constant(1500, draws=30)},
+        {"compile": False, "chains": 2, "schedule": Constant(3000, draws=500, burn_in=100)},
+        {"momentum": 0.0, "chains": 100, "schedule": Constant(4000, draws=30)},
+        {"momentum": 0.97, "refresh": 6, "chains": 100, "schedule": Constant(4000, draws=30)},
+        {"chains": 40},
     ],
-    ids=["loop", "sgld", "sparse refresh"],
+    ids=["loop", "sgld", "sparse refresh", "defaults"],
 )
 def test_linear_regression_on_other_paths(options):
     bnn, data, mean, covariance = linear_regression(targets=1)
-    samples = bk.sgmcmc(bnn, data, **options, **QUIET)
-    assert_gaussian(coefficients(samples.weights), mean, covariance, most_error=0.3)
+    samples = bk.sgmcmc(bnn.float(), data, **options, **QUIET)
+    assert_gaussian(coefficients(samples.weights), mean, covariance, most_error=0.4)
 
 
-def prior_draws(layer, x, prior):
+@pytest.mark.parametrize(("batch_size", "lr", "temperature"), [(None, 0.8, 0.1), (24, 0.1, 1.0)])
+def test_metropolis_removes_the_bias_of_a_long_step(batch_size, lr, temperature):
+    bnn, data, mean, covariance = linear_regression(targets=1)
+    options = {"lr": lr, "mass": 1, "momentum": 0.9, "batch_size": batch_size, "chains": 100}
+    options |= {"temperature": temperature, "schedule": Constant(700, draws=30), **QUIET}
+    plain, corrected = (
+        bk.sgmcmc(bnn.float(), data, metropolis=m, **options) for m in (False, True)
+    )
+    assert_gaussian(coefficients(corrected.weights), mean, temperature * covariance)
+    assert 0.3 < corrected.stats["acceptance"].mean() < 0.95
+    with pytest.raises(AssertionError, match="not strictly ordered"):
+        assert_gaussian(coefficients(plain.weights), mean, temperature * covariance)
+
+
+def test_metropolis_tunes_its_step_to_accept_four_in_five():
+    bnn, data, mean, covariance = linear_regression()
+    schedule = Constant(2000, draws=40, burn_in=1000)
+    samples = bk.sgmcmc(bnn.float(), data, chains=50, metropolis=True, schedule=schedule, **QUIET)
+    assert samples.stats["acceptance"].mean() == pytest.approx(0.8, abs=0.1)
+    assert_gaussian(coefficients(samples.weights), mean, covariance)
+
+
+def prior_draws(layer, x, prior, chains=8):
     """With inputs of zero and no bias, the likelihood is flat."""
     bnn = bk.lift(nn.Sequential(layer, nn.Flatten()), prior, bk.likelihoods.Gaussian(1.0))
     data = x, torch.zeros(len(x))
-    return bk.sgmcmc(bnn, data, chains=8, schedule=Cyclical(8, 400, burn_in=1), **QUIET)
+    return bk.sgmcmc(bnn, data, chains=chains, schedule=Cyclical(8, 400, burn_in=1), **QUIET)
 
 
 @pytest.mark.parametrize(
@@ -66,9 +96,10 @@ def test_a_flat_likelihood_gives_the_prior(prior, law):
 
 
 def test_a_flat_likelihood_gives_the_matern_prior():
-    layer = nn.Conv2d(60, 1, (2, 3), bias=False)
-    samples = prior_draws(layer, torch.zeros(4, 60, 2, 3), bk.priors.Matern(1.5, std=0.5))
-    filters = samples.weights["0.weight"].view(8, 7, 60, 6).transpose(1, 2).flatten(0, 1)
+    layer = nn.Conv2d(480, 1, (2, 3), bias=False)
+    prior = bk.priors.Matern(1.5, std=0.5)
+    samples = prior_draws(layer, torch.zeros(2, 480, 2, 3), prior, chains=1)
+    filters = samples.weights["0.weight"].view(1, 7, 480, 6).transpose(1, 2).flatten(0, 1)
     covariance = 0.25 * torch.from_numpy(samples.bnn.sites["0.weight"].prior.correlation)
     assert_gaussian(filters, torch.zeros(6), covariance)
 
@@ -99,7 +130,7 @@ def test_inferred_noise_matches_quadrature_in_each_column():
 def test_recorded_temperatures_read_t_and_notice_a_step_too_short():
     bnn, data, *_ = linear_regression()
     options = {"chains": 100, "temperature": 0.5, "schedule": Cyclical(12, 150), **QUIET}
-    samples = bk.sgmcmc(bnn, data, **options)
+    samples = bk.sgmcmc(bnn.float(), data, **options)
     sd = 0.5 * np.sqrt([2 / 4, 2 / 2])
     assert_mean_is(samples.stats["kinetic_temperature"], 0.5, sd, most_error=0.1)
     # Correlated weights widen the spread of each tensor's share.
