@@ -7,6 +7,7 @@ import numpy as np
 
 from bnnkit.diagnostics.settling import Settling, measure_settling
 from bnnkit.diagnostics.temperature import margin_of_mean
+from bnnkit.model.bnn import NOISE
 from bnnkit.posterior.samples import Samples
 
 RECORDS = ("cycle_log_likelihood", "minibatch_temperature", "acceptance")
@@ -52,9 +53,18 @@ def measure_dynamics(samples: Samples) -> Dynamics | None:
             epochs=int(schedule["epochs"]),
             explore=float(schedule["explore"]),
             is_minibatch=heat is not None,
+            noisy_targets=_noisy_targets(samples),
         )
     others = (means.get(name) for name in ("step_inflation", "lr_headroom", "acceptance"))
     return Dynamics(settling, heat, error, *others)
+
+
+def _noisy_targets(samples: Samples) -> int:
+    sites = samples.bnn.sites
+    has_hidden_layer = sum(len(site.shape) > 1 for site in sites.values()) > 1
+    return (
+        samples.settings["rows"] * sites[NOISE].size if NOISE in sites and has_hidden_layer else 0
+    )
 
 
 def _by_cycle(samples: Samples, name: str) -> np.ndarray:

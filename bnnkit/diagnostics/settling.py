@@ -20,6 +20,7 @@ _STEEPEST = 1.7
 # The sag in the first part over that in the next three. Following the step gives 1.2, and a chain
 # that needs the whole cycle to respond gives 0.3.
 _SLOWEST = 0.5
+_REHEATING = 0.05  # nats per target, so a share of the inferred noise
 _ARRIVAL_PARTS = 3
 _FEWEST_PARTS = 3
 _FALSE_ALARM_RATE = 0.01
@@ -34,7 +35,7 @@ class Settling:
             largest `lr`, the mean `gap` over cycles and chains, and that mean's `error`.
         late: The mean gap over the late parts, which begin at `late_from`.
         draws: The mean gap of the draws themselves, which is 0 with one draw per cycle.
-        fault: "recovering", "cooling", "lagging", "early draws" or None.
+        fault: "recovering", "cooling", "lagging", "reheated", "early draws" or None.
     """
 
     table: pd.DataFrame
@@ -50,13 +51,20 @@ class Settling:
 
 
 def measure_settling(
-    profile: np.ndarray, at_draws: np.ndarray, *, epochs: int, explore: float, is_minibatch: bool
+    profile: np.ndarray,
+    at_draws: np.ndarray,
+    *,
+    epochs: int,
+    explore: float,
+    is_minibatch: bool,
+    noisy_targets: int = 0,
 ) -> Settling | None:
     """Compare early with late in the same cycle. None if there is too little to compare.
 
     Args:
         profile: The mean log-likelihood in each part of each cycle, as [chains, cycles, parts].
         at_draws: That of the draws, as [chains, cycles, draws per cycle].
+        noisy_targets: The number of targets, if the noise is inferred and the net is not linear.
     """
     _, cycles, parts = profile.shape
     last = at_draws[..., -1]
@@ -83,6 +91,10 @@ def measure_settling(
             fault = "cooling"
         elif is_minibatch and not explore and _exceeds(gaps[..., 0] - _SLOWEST * arrived):
             fault = "lagging"
+    # Such a net fits less when the noise is large, and wins that back only over many cycles.
+    deep = max(DRAWS_TOLERANCE, _REHEATING * noisy_targets / sd)
+    if fault is None and noisy_targets and _exceeds(-gaps[..., : parts // 2].mean(-1), deep):
+        fault = "reheated"
     if fault is None and _exceeds(np.sign(draws.mean()) * draws, DRAWS_TOLERANCE):
         fault = "early draws"
 

@@ -19,6 +19,7 @@ _HEAT_ALONG_NOISE = 0.1  # in the few directions that minibatch noise points in
 # With shorter cycles that bound would stall the chains. They run hot, and the report says so.
 _EPOCHS_TO_COOL = 20
 _HEAT_PER_ROW = 0.15  # nats that minibatch noise may add to a row's loss at the longest step
+_HEAT_IN_NOISE = 0.03  # the same where it goes into inferred noise
 _PRIOR_STIFFNESS = 8.0  # stands in for the kink of a Laplace prior, in units of 1 / std²
 _POWER_ITERATIONS = 6
 _LARGEST_SHARE = 0.9  # of the stable h² λ, beyond which the inflation is only known to be large
@@ -109,7 +110,8 @@ class Tuner:
             limits.append(_HEAT_ALONG_NOISE * allowed / self._exposure / along)
             if NOISE in run.bnn.sites:
                 # A worse fit in mid-cycle raises the noise, and the net is slow to win it back.
-                limits.append(allowed * math.sqrt(run.layout.size / 2) / energy)
+                spread = allowed * math.sqrt(run.layout.size / 2)
+                limits.append(min(spread, slack * _HEAT_IN_NOISE * run.num_rows) / energy)
         cool = self._with_reshuffling(min(limits), curvature, friction)
         return math.sqrt(min(stable, cool, _HEAT_PER_ROW * run.num_rows / energy))
 

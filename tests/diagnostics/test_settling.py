@@ -11,7 +11,7 @@ DIGITS = np.array([-7.8, -9.3, -9.0, -6.9, -5.2, -3.6, -2.1, -1.0, -0.33, -0.05]
 LR = (1 + np.cos(np.pi * (np.arange(1000) + 0.5) / 1000)) / 2
 
 
-def measure(shape, seed=0, *, epochs=100, explore=0.0, earlier=None):
+def measure(shape, seed=0, *, epochs=100, explore=0.0, earlier=None, **options):
     """Four chains of 25 cycles with that mean profile, whose draws have an sd of 7."""
     rng = np.random.default_rng(seed)
     draws = rng.normal(size=(4, 25, 1))
@@ -19,7 +19,12 @@ def measure(shape, seed=0, *, epochs=100, explore=0.0, earlier=None):
     if earlier is not None:
         draws = np.concatenate([earlier + rng.normal(size=draws.shape), draws], axis=-1)
     return measure_settling(
-        7 * profile - 300, 7 * draws - 300, epochs=epochs, explore=explore, is_minibatch=True
+        7 * profile - 300,
+        7 * draws - 300,
+        epochs=epochs,
+        explore=explore,
+        is_minibatch=True,
+        **options,
     )
 
 
@@ -54,6 +59,12 @@ def test_it_fails_where_the_draws_are_biased(rate, options, fault):
     shape, bias = relaxing(rate, **options)
     assert abs(bias) < 0.25 if fault is None else abs(bias) > 5
     assert measure(shape).fault == fault
+
+
+def test_a_sag_fails_once_it_raises_inferred_noise_by_a_twentieth():
+    # The earlier half of this profile lies 53 nats below the draws.
+    assert measure(DIGITS, noisy_targets=500).fault == "reheated"
+    assert measure(DIGITS, noisy_targets=5000).fault is None
 
 
 def test_only_the_time_after_exploring_counts():
