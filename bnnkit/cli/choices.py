@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 import bnnkit as bk
 
 PRIORS = {
@@ -37,8 +35,8 @@ def load_data(name: str, root: str | None, download: bool) -> Any:
 
 def net_builder(
     name: str, data: str, shape: tuple[int, ...], classes: int, method: str
-) -> partial[nn.Module]:
-    options = {"dropout": _DROPOUT} if method == "mc-dropout" else {}
+) -> partial[Any]:
+    options: dict[str, Any] = {"dropout": _DROPOUT} if method == "mc-dropout" else {}
     if name == "fcnn":
         options |= _FCNN_OPTIONS.get(data, {})
         return partial(bk.nets.fcnn, math.prod(shape), classes, **options)

@@ -132,7 +132,7 @@ def _check_settling(settling: Settling, gravity: Status) -> Finding:
         "more epochs per cycle.",
         "lagging": "it answers the step size too slowly to have cooled by then. Run more epochs "
         "per cycle, or use a larger batch_size.",
-        "reheated": "the long steps of each cycle raise the inferred noise by more than the net can "
+        "reheated": "the long steps of each cycle raise the inferred noise more than the net can "
         "win back. Lower lr, or use a larger batch_size.",
     }[settling.fault]
     return Finding(gravity, f"The cycles are too short to settle: {late}, and {explanation}")

@@ -83,7 +83,8 @@ class Regression(Likelihood):
         return mean, noise.expand_as(mean)
 
     def distribution(self, *parameters: Tensor) -> dist.Normal:
-        return dist.Normal(*parameters)
+        mean, noise = parameters
+        return dist.Normal(mean, noise)
 
     def _in_units_of_y(self, z: Tensor) -> Tensor:
         if self.scaling == Scaling():

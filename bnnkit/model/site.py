@@ -52,7 +52,7 @@ class Site:
 class _SitePrior(TorchDistribution):
     """Pyro's view of a site."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     has_rsample = True
 
     def __init__(self, site: Site, batch_shape: tuple[int, ...] = ()) -> None:

@@ -24,7 +24,15 @@ def _build(compiler: str) -> ctypes.CDLL:
     # Not kept on disk: a home folder may be shared by machines with different processors.
     with tempfile.TemporaryDirectory(prefix="bnnkit-", ignore_cleanup_errors=True) as folder:
         source, built = Path(__file__).with_name("kernel.cpp"), Path(folder, "kernel.so")
-        command = [*shlex.split(compiler), *_FLAGS.split(), "-shared", "-fPIC", source, "-o", built]
+        command = [
+            *shlex.split(compiler),
+            *_FLAGS.split(),
+            "-shared",
+            "-fPIC",
+            str(source),
+            "-o",
+            str(built),
+        ]
         try:
             subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL)
             return ctypes.CDLL(str(built))

@@ -80,7 +80,7 @@ class Kernel:
         self._net = _Net(
             len(stack),
             ctypes.addressof(self._layers),
-            _LIKELIHOODS.index(type(bnn.likelihood)),  # type: ignore[arg-type]
+            _LIKELIHOODS.index(type(bnn.likelihood)),
             offsets.get(NOISE, -1),
             *(row.data_ptr() for row in self._columns),
         )
@@ -197,7 +197,7 @@ def _per_column(bnn: BNN, columns: int) -> list[Tensor]:
 
 def _score(site: Site) -> tuple[int, float, float]:
     """The family of a site's prior, and the two constants of its gradient."""
-    prior, family = site.prior, _FAMILIES.index(type(site.prior))  # type: ignore[arg-type]
+    prior, family = site.prior, _FAMILIES.index(type(site.prior))
     if isinstance(prior, priors.StudentT):
         return family, prior.df + 1, prior.width * site.std**2
     return (
