@@ -24,8 +24,11 @@ def find_kernel(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel | 
     if not (is_wanted and is_suited and knows_likelihood(bnn) and run.layout.size <= _MOST_WEIGHTS):
         return None
     x = next(run.batches.in_order()).x
-    stack = dense_stack(bnn.network, bnn.net_weights(), x, mode) if isinstance(x, Tensor) else None
-    if stack is None:
+    if not isinstance(x, Tensor):
+        return None
+    stack = dense_stack(bnn.network, bnn.net_weights(), x, mode)
+    shortest = x[: run.num_rows // run.batches.per_epoch]  # A net may branch on the batch's size.
+    if stack is None or stack != dense_stack(bnn.network, bnn.net_weights(), shortest, mode):
         return None
     try:
         return Kernel(bnn, stack, position, run.threads)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -33,10 +34,13 @@ def dense_stack(
 ) -> list[Dense] | None:
     """The layers that each flattened row of `x` goes through, if that is all the net does."""
     before = host_randomness()
-    with _Recorder(weights, x.clone()) as recorder:
+    # With gradients on, hooks and functions with a backward pass of their own show themselves.
+    weights = {name: tensor.detach().requires_grad_() for name, tensor in weights.items()}
+    with torch.enable_grad(), _Recorder(weights, x.clone()) as recorder:
         outputs = network(weights, recorder.latest, mode)
     is_plain = recorder.is_plain and outputs is recorder.latest and host_randomness() == before
-    return recorder.layers if is_plain and recorder.layers else None
+    # Further dimensions would hold several labels a row, or columns that share their noise.
+    return recorder.layers if is_plain and recorder.layers and outputs.ndim <= 2 else None
 
 
 class _Recorder(TorchFunctionMode):
@@ -65,10 +69,13 @@ class _Recorder(TorchFunctionMode):
     def _record(self, name: str, args: Any, kwargs: Any, result: Tensor) -> bool:
         if result.shape[:1] != (self._rows,) or result.dtype != self.latest.dtype:
             return False
-        if name == "linear" and len(args) == 3 and result.ndim == 2:
+        if not torch.is_grad_enabled():
+            return False
+        if name == "linear" and len(args) == 3 and args[0].ndim == result.ndim == 2:
             weight, bias = (self._names.get(id(tensor)) for tensor in args[1:])
             self.layers.append(Dense(weight or "", bias))
-            return weight is not None and (bias is not None or args[2] is None)
+            is_per_unit = bias is not None and args[2].shape == result.shape[1:]
+            return weight is not None and (is_per_unit or args[2] is None)
         if name in _ACTIVATIONS and self.layers and self.layers[-1].activation == "identity":
             self.layers[-1].activation = _ACTIVATIONS[name]
             if name == "leaky_relu":

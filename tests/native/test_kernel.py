@@ -143,6 +143,51 @@ def test_a_net_is_recognised_by_what_it_computes():
     assert way_taken(frozen, *data) != KERNEL
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, hidden: hidden.view(hidden.shape))
+    backward = staticmethod(lambda _, gradient: -gradient)
+
+
+class Odd(nn.Module):
+    def __init__(self, compute):
+        super().__init__()
+        self.a, self.b, self.compute = nn.Linear(4, 6), nn.Linear(4, 6), compute
+        self.shift, self.vector = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(2))
+
+    def forward(self, x):
+        return self.compute(self, x)
+
+
+@pytest.mark.filterwarnings("ignore:In eval mode")
+@pytest.mark.parametrize(
+    ("compute", "likelihood", "shape"),
+    [
+        (lambda net, x: net.a(x).view(-1, 2, 3), Categorical(), (2,)),
+        (lambda net, x: net.a(x).view(-1, 2, 3), Gaussian(), (2, 3)),
+        (lambda net, x: net.a(x).unsqueeze(-1), Gaussian(), (6,)),
+        (lambda net, x: nn.functional.linear(x, net.a.weight, net.shift), Categorical(), ()),
+        (lambda net, x: nn.functional.linear(x.view(-1, 2, 2), net.vector, None), Gaussian(), (2,)),
+        (lambda net, x: Reversed.apply(net.a(x)), Categorical(), ()),
+        (lambda net, x: net.a(x) if len(x) % 2 else net.b(x), Categorical(), ()),
+    ],
+    ids=["labels", "grid", "column", "one bias", "vector", "own backward", "branch on rows"],
+)
+def test_nets_that_only_resemble_a_stack_get_their_own_gradient(compute, likelihood, shape):
+    bnn = bk.lift(Odd(compute), likelihood=likelihood)
+    data = torch.randn(21, 4), torch.randint(3, (21, *shape))
+    with start_run(bnn, data, batch_size=11, seed=0) as run:
+        position = run.fresh_weights(1)
+        gradient = JointGradient(run, position, steps=2000)
+        assert gradient.likelihood.describe() != KERNEL
+        for batch in run.batches.epoch(1):
+            found, flat = torch.zeros_like(position), position[0].clone().requires_grad_()
+            gradient.add_to(found, batch, 1.0)
+            with torch.enable_grad():
+                weights = run.layout.views(flat)
+                run.bnn.log_joint(weights, batch.x[0], batch.y[0], num_data=21).backward()
+            assert relative_error(found[0], flat.grad) < 1e-4
+
+
 def sample(**options):
     schedule = bk.schedules.Cyclical(2, 300)
     net, x, y = bk.nets.fcnn(20, 3, width=40), torch.randn(40, 20), torch.arange(40) % 3
