@@ -17,9 +17,11 @@ from bnnkit.data.inputs import (
     slice_rows,
 )
 from bnnkit.data.sources import LazyRows, join_targets, open_data
-from bnnkit.model.bnn import BNN, Schema
+from bnnkit.likelihoods.regression import Regression
+from bnnkit.model.bnn import BNN, Schema, noise_columns_of
 
 _TRIAL_ROWS = 8
+_MOST_ROUNDING = 0.01  # of real-valued targets, as a share of their sd
 
 
 def bind(bnn: BNN, data: Any, device: torch.device | None = None) -> tuple[BNN, Rows]:
@@ -37,7 +39,7 @@ def bind(bnn: BNN, data: Any, device: torch.device | None = None) -> tuple[BNN, 
     inputs = bnn.conversion(inputs)(inputs)
     check_inputs_finite(inputs)
     bnn, row_shape = _adapt(bnn, inputs, y, column_names(x))
-    return bnn, ArrayRows(inputs, bnn.targets(y, (count_rows(inputs), *row_shape)))
+    return bnn, ArrayRows(inputs, _checked_targets(bnn, y, (count_rows(inputs), *row_shape)))
 
 
 def _bind_lazy(bnn: BNN, source: LazyRows) -> tuple[BNN, Rows]:
@@ -50,7 +52,7 @@ def _bind_lazy(bnn: BNN, source: LazyRows) -> tuple[BNN, Rows]:
         seen += count_rows(x)
     all_targets = join_targets(targets)
     bound, row_shape = _adapt(bnn, convert(first), all_targets, None)
-    bound.targets(all_targets, (seen, *row_shape))
+    _checked_targets(bound, all_targets, (seen, *row_shape))
 
     def encode(x: Inputs, y: Any) -> Batch:
         inputs = map_inputs(Tensor.contiguous, convert(x))
@@ -66,8 +68,20 @@ def _adapt(bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None) -> tupl
         names=bnn.schema.names or bnn.likelihood.names(y, outputs.shape),
         example=map_inputs(_made_up_rows, x),
     )
-    noise_columns = outputs.shape[1] if outputs.ndim == 2 else 1
-    return bnn.adapted(schema=schema, noise_columns=noise_columns), outputs.shape[1:]
+    return bnn.adapted(schema=schema, noise_columns=noise_columns_of(outputs)), outputs.shape[1:]
+
+
+def _checked_targets(bnn: BNN, y: Any, output_shape: tuple[int, ...]) -> Tensor:
+    if isinstance(bnn.likelihood, Regression):
+        exact = bnn.likelihood.targets(y, output_shape, bnn.schema.names).double()
+        rounding, spread = (t.std(0, correction=0) for t in (exact - exact.to(bnn.dtype), exact))
+        if (rounding > _MOST_ROUNDING * spread).any():
+            warnings.warn(
+                f"y varies so little for its size, up to {exact.abs().max():.3g}, that {bnn.dtype} "
+                "rounds part of the variation away. Subtract its mean, or lift net.double().",
+                stacklevel=2,
+            )
+    return bnn.targets(y, output_shape)
 
 
 def _checked_outputs(bnn: BNN, x: Inputs) -> Tensor:

@@ -79,7 +79,7 @@ class BNN(PyroModule):
         """The "obs" half of the Pyro model. Weights may have the leading dimensions of plates."""
         inputs = self._inputs(x)
         particles, draws = self._particles(weights)
-        each = [self.network(draw, map_inputs(Tensor.clone, inputs), "sample") for draw in draws]
+        each = [self._outputs(draw, inputs) for draw in draws]
 
         def stacked(tensors: Sequence[Tensor]) -> Tensor:
             return torch.stack(list(tensors)).reshape(*particles, *tensors[0].shape)
@@ -103,7 +103,7 @@ class BNN(PyroModule):
     def log_joint(self, weights: Weights, x: Any, y: Any, *, num_data: int | None = None) -> Tensor:
         """log p(w) + (num_data / rows) Σ log p(y | x, w), for one draw of the weights."""
         log_prior = self.log_prior(weights)
-        outputs = self.network(weights, map_inputs(Tensor.clone, self._inputs(x)), "sample")
+        outputs = self._outputs(weights, self._inputs(x))
         terms = self.likelihood.log_prob(
             outputs, self.targets(y, outputs.shape), weights.get(NOISE)
         )
@@ -175,6 +175,16 @@ class BNN(PyroModule):
         inputs = as_inputs(x, self.schema.columns)
         return self.conversion(inputs)(inputs)
 
+    def _outputs(self, weights: Weights, x: Inputs) -> Tensor:
+        outputs = self.network(weights, map_inputs(Tensor.clone, x), "sample")
+        if NOISE in self.sites and self.sites[NOISE].size not in (1, noise_columns_of(outputs)):
+            raise ValueError(
+                f"The inferred noise has {self.sites[NOISE].size} columns, but the net returns "
+                f"shape {tuple(outputs.shape)}. Without data, lift goes by the Linear layer that "
+                "is declared last. Pass standardize=y_train to the likelihood."
+            )
+        return outputs
+
     def _particles(self, weights: Weights) -> tuple[tuple[int, ...], list[Weights]]:
         """The shape of Pyro's particles, left of the plate of rows, and the draw of each."""
         shapes = {name: site.shape for name, site in self.sites.items()}
@@ -187,6 +197,10 @@ class BNN(PyroModule):
         }
         draws: list[Weights] = [{n: w[i] for n, w in flat.items()} for i in range(leading.numel())]
         return leading[:-1] if leading[-1:] == (1,) else leading, draws
+
+
+def noise_columns_of(outputs: Tensor) -> int:
+    return outputs.shape[1] if outputs.ndim == 2 else 1
 
 
 def noise_site(likelihood: Likelihood, columns: int, like: Tensor) -> Site:

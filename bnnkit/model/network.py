@@ -132,6 +132,7 @@ class Network:
                 module.get_buffer(name).copy_(value)
         return module
 
+    @torch.inference_mode(False)
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Network":
         """A copy on another device or in another dtype."""
         return Network(copy_of(self.module)._apply(convert), self._slots, self._padding_rows)
@@ -144,6 +145,7 @@ class Network:
         }
 
 
+@torch.inference_mode(False)  # Autograd could not use a copy that was made in it.
 def copy_of(net: nn.Module) -> nn.Module:
     # deepcopy refuses tensors with a history, which weight norm and cached activations leave.
     computed = {
