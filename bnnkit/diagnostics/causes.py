@@ -32,6 +32,8 @@ def with_causes(found: Diagnostics, dynamics: Dynamics | None) -> Diagnostics:
     # These only explain a failure: a short step, for one, is slow but not wrong.
     if any(finding.status == Status.FAILED for finding in found.findings):
         own += [*_short_step(dynamics), *_poor_chain(found.mixing)]
+        if dynamics is not None and all(finding.status != Status.FAILED for finding in own):
+            own += _wrong_noise(dynamics, found.temperatures, gravity)
     causes = [finding for finding in own if finding.status != Status.PASSED]
     passed = [finding for finding in own if finding.status == Status.PASSED]
     return replace(found, findings=[*causes, *found.findings, *passed], dynamics=dynamics)
@@ -95,18 +97,39 @@ def _check_minibatches(
     elif heat - error <= limit:
         text = f"Minibatch noise may heat the run: {reading} (limit {limit:.2f}). {fix}"
         yield Finding(Status.WARNING, text)
-    elif not _is_hot_for_another_reason(dynamics, temperatures, heat - error):
+    elif not _is_hot_for_another_reason(dynamics, temperatures):
         text = f"Minibatch noise heats the run: {reading} (limit {limit:.2f}). {fix}"
         yield Finding(gravity, text)
 
 
-def _is_hot_for_another_reason(
-    dynamics: Dynamics, temperatures: Temperatures | None, least_heat: float
-) -> bool:
+def _wrong_noise(
+    dynamics: Dynamics, temperatures: Temperatures | None, gravity: Status
+) -> Iterator[Finding]:
+    """What is left where the momenta are off, and neither the step nor the cycles are at fault."""
+    if temperatures is None or (kinetic := temperatures.table.loc["kinetic", OVERALL])["ok"]:
+        return
+    fault = f"The noise is at the wrong temperature: the momenta read {kinetic['ratio']:.2f} T"
+    if kinetic["ratio"] < 1:
+        yield Finding(
+            gravity,
+            f"{fault}, so they gain less than they lose, which no lr mends. Lower momentum, to "
+            "renew them faster, or run more epochs.",
+        )
+    elif _is_hot_for_another_reason(dynamics, temperatures):
+        yield Finding(
+            gravity,
+            f"{fault}, although lr is no more than tuning allows and minibatches do not explain "
+            "it. Lower momentum, to shed heat faster, and remove other noise from the gradient, "
+            'such as precision="bf16" or layers that are random in eval mode.',
+        )
+
+
+def _is_hot_for_another_reason(dynamics: Dynamics, temperatures: Temperatures | None) -> bool:
     """All momenta are about as hot, which is reported already, and lr is no more than tuned."""
     if temperatures is None or (dynamics.headroom or 1.0) < 0.5:
         return False
     kinetic = temperatures.table.loc["kinetic", OVERALL]
+    least_heat = (dynamics.minibatch_temperature or 0.0) - (dynamics.minibatch_error or 0.0)
     return not kinetic["ok"] and least_heat <= kinetic["ratio"] * (1 + MINIBATCH_TOLERANCE)
 
 

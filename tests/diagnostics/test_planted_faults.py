@@ -88,7 +88,8 @@ def test_noise_at_the_wrong_temperature(monkeypatch, factor, side, batch_size):
     advance = Langevin.advance
     monkeypatch.setattr(Langevin, "advance", lambda self, h, t: advance(self, h, factor * t))
     report = diagnose(sample(batch_size=batch_size))
-    assert_blames(report, f"The run is too {side}: the kinetic temperature", "lr")
+    assert_blames(report, "The noise is at the wrong temperature", "Lower momentum")
+    assert any(text.startswith(f"The run is too {side}: the kinetic") for text in report.reasons)
 
 
 def test_cycles_too_short_to_recover_from_exploring():
