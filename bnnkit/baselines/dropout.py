@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from bnnkit.baselines.dropout_calls import Switch, own_dropout
 from bnnkit.baselines.training import Ensemble
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs
@@ -37,9 +39,8 @@ class MCDropout(Posterior):
         "the fit. Judge them by their scores on held-out data."
     )
 
-    def __init__(self, nets: Ensemble) -> None:
-        rates = dropout_rates(nets.bnn.net)
-        super().__init__(nets.bnn, "MC dropout", nets.settings | {"dropout": _checked(rates)})
+    def __init__(self, nets: Ensemble, rates: dict[str, float]) -> None:
+        super().__init__(nets.bnn, "MC dropout", nets.settings | {"dropout": rates})
         self._nets = nets
         self.default_draws = -(-_DRAWS // nets.chains) * nets.chains  # as many for each member
 
@@ -59,8 +60,11 @@ class MCDropout(Posterior):
         state: dict[str, Any],
     ) -> Self:
         # The file's own check runs the net in eval mode, where the rates do not show.
-        _check_same_rates(settings["dropout"], dropout_rates(bnn.net))
-        return cls(Ensemble.restore(bnn, method, settings, tensors, state))
+        stored, own = settings["dropout"], _rates(bnn)
+        if bnn.schema.example is None:  # Without rows, the net's calls do not show either.
+            own |= {name: rate for name, rate in stored.items() if name.endswith(")")}
+        _check_same_rates(stored, own)
+        return cls(Ensemble.restore(bnn, method, settings, tensors, state), stored)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return self._nets._state()
@@ -72,7 +76,16 @@ class MCDropout(Posterior):
         return self.bnn.network(draw.weights, x, "dropout", draw.statistics)
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
-        prediction = super()._predict(x, count, generator, index)
+        own = own_dropout(self.bnn, x)
+        if own.out_of_reach:
+            warnings.warn(
+                f"The net's forward method applies {listed(map(str, own.out_of_reach))} in "
+                "training mode, in a way that cannot be switched on alone. It stays off, so the "
+                "uncertainty is too low. Use an nn.Dropout or nn.MultiheadAttention layer there.",
+                stacklevel=3,
+            )
+        with Switch(own.switchable) if own.switchable else nullcontext():
+            prediction = super()._predict(x, count, generator, index)
         members = self._nets.chains
         same_member = prediction.draws[::members]
         if len(same_member) > 1 and all(torch.equal(same_member[0], d) for d in same_member):
@@ -84,15 +97,18 @@ class MCDropout(Posterior):
         return prediction
 
 
-def mc_dropout(bnn: BNN | Ensemble, data: Any = None) -> MCDropout:
+def mc_dropout(bnn: BNN | Ensemble, data: Any = None, *, seed: int | None = 0) -> MCDropout:
     """Predict with dropout on, and all else, BatchNorm included, in eval mode.
 
-    It covers `nn.Dropout` and its kin, and the dropout inside recurrent and attention layers.
+    It covers `nn.Dropout` and its kin, the dropout inside recurrent and attention layers, and calls
+    such as `F.dropout(x, training=self.training)`.
 
     Args:
         bnn: A lifted net that was trained with dropout, or the result of `bk.train`.
         data: Rows that give the labels and columns, and inferred noise: the size of the net's
-            residuals. Held-out rows give the more honest noise.
+            residuals. Held-out rows give the more honest noise. A net whose only dropout is
+            `F.dropout` needs them too, unless it comes from `bk.train`.
+        seed: For a Dataset's random transforms. The masks follow the seed of `predict`.
 
     Example:
         >>> posterior = bk.mc_dropout(bk.train(bnn, (x, y)))
@@ -103,14 +119,15 @@ def mc_dropout(bnn: BNN | Ensemble, data: Any = None) -> MCDropout:
             f"Expected a lifted model or the result of bk.train, got {type(bnn).__name__}. "
             "Pass bk.lift(net, ...)."
         )
-    _checked(dropout_rates(bnn.net if isinstance(bnn, BNN) else bnn.bnn.net))
     if isinstance(bnn, BNN) and NOISE in bnn.sites and data is None:
         raise ValueError(
             "The likelihood's noise is unknown, and the net's weights do not show it. Pass data, "
             "bk.mc_dropout(bnn, (x, y)), or lift the net with Gaussian(std=...)."
         )
     nets = bnn if isinstance(bnn, Ensemble) else _as_trained(bnn.adapted())
-    return MCDropout(nets if data is None else _fitted_to(nets, data))
+    if data is not None:
+        nets = _fitted_to(nets, data, seed)
+    return MCDropout(nets, _checked(_rates(nets.bnn)))
 
 
 def _as_trained(bnn: BNN) -> Ensemble:
@@ -118,20 +135,31 @@ def _as_trained(bnn: BNN) -> Ensemble:
     return Ensemble.of_run(bnn, weights, "your own training", {})
 
 
-def _fitted_to(nets: Ensemble, data: Any) -> Ensemble:
+def _fitted_to(nets: Ensemble, data: Any, seed: int | None) -> Ensemble:
     weights = dict(nets.weights)
-    with start_run(nets.bnn, data, batch_size=_ROWS_A_BATCH, seed=0, device=nets.bnn.device) as run:
+    bnn = nets.bnn
+    with start_run(bnn, data, batch_size=_ROWS_A_BATCH, seed=seed, device=bnn.device) as run:
         if NOISE in weights:
             members = nets._draws(nets.chains, run.generator)
             weights[NOISE] = torch.stack([best_log_noise(run, *draw) for draw in members])[:, None]
     return Ensemble.of_run(run.bnn, weights, nets.method, nets.settings, statistics=nets.statistics)
 
 
+def _rates(bnn: BNN) -> dict[str, float]:
+    """Of the layers and, once the model has met data, of the calls that its `forward` makes."""
+    rates = dropout_rates(bnn.net)
+    if bnn.schema.example is not None:
+        own = own_dropout(bnn, bnn.schema.example)
+        rates |= {str(call): call.rate for call in own.always_on + own.switchable}
+    return rates
+
+
 def _checked(rates: Mapping[str, float]) -> dict[str, float]:
     if not rates:
         raise ValueError(
-            "The net has no dropout layer, so all draws would be the same. Train it with "
-            "nn.Dropout layers (calls of F.dropout cannot be switched on), or use "
+            "The net has no dropout layer, so all draws would be the same. If it calls "
+            "F.dropout(x, training=self.training), pass rows so that the call can be found: "
+            "bk.mc_dropout(bnn, (x, y)). Otherwise train it with nn.Dropout layers, or use "
             "bk.guides.laplace or bk.swag, which need none."
         )
     if not any(rates.values()):

@@ -3,10 +3,13 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 import bnnkit as bk
 from tests.architectures import Attention, Recurrent, dense, example
 from tests.baselines.problems import line
+
+SHARE_ERROR = 4 * 0.5 / 6000**0.5  # of `dropped_share`
 
 
 class Encoder(nn.Module):
@@ -32,6 +35,28 @@ def only_outside_attention():
     net = Attention()
     net.layer.self_attn.dropout = 0.0
     return net
+
+
+class OwnCalls(nn.Module):
+    """Calls `drop` on ones, and counts its runs in training mode."""
+
+    def __init__(self, drop, layer=None):
+        super().__init__()
+        self.drop, self.layer, self.head = drop, layer or nn.Identity(), nn.Linear(3, 3)
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, x):
+        if self.training:
+            self.steps += 1
+        ones = torch.ones_like(x)
+        parts = [self.drop(ones, self.training), self.layer(ones), self.head(x) + self.steps]
+        return torch.cat(parts, 1)
+
+
+def dropped_share(fit):
+    """Of the values that go through the call, and of those that go through the layer."""
+    zero = fit.predict(torch.randn(100, 3), draws=20, seed=0).draws == 0
+    return zero[..., :3].double().mean(), zero[..., 3:6].double().mean()
 
 
 def regression(p=0.25):
@@ -69,6 +94,65 @@ def test_each_kind_of_dropout_acts_as_in_training(build, x):
     torch.testing.assert_close(ours, net.train()(x))
     draws = bk.mc_dropout(bnn).predict(x, draws=2, seed=0).draws
     assert not torch.allclose(*draws, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("drop", "rate"),
+    [
+        (lambda x, on: functional.dropout(x, 0.2, training=on), 0.2),
+        (lambda x, on: functional.dropout(x, training=on), 0.5),
+        (lambda x, on: functional.dropout1d(x[..., None], 0.2, on)[..., 0], 0.2),
+        (lambda x, on: torch.dropout(x, 0.2, on), 0.2),
+        (lambda x, on: functional.dropout(x, 0.5, training=False), 0.0),
+    ],
+)
+def test_calls_in_forward_act_as_in_training_and_nothing_else_does(drop, rate):
+    net, x = OwnCalls(drop, nn.Dropout(0.5)), torch.randn(4, 3)
+    fit = bk.mc_dropout(bk.lift(net))
+    by_call, by_layer = dropped_share(fit)
+    assert abs(by_call - rate) < SHARE_ERROR
+    assert abs(by_layer - 0.5) < SHARE_ERROR
+    first, second = (fit.predict(x, draws=3, seed=1).draws.float() for _ in range(2))
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first[..., 6:], net.head(x).expand(3, 4, 3))
+
+
+def test_a_net_with_calls_alone_needs_rows_and_survives_a_file(tmp_path):
+    def build(rate):
+        return OwnCalls(lambda x, on: functional.dropout(x, rate, training=on))
+
+    bnn = bk.lift(build(0.2))
+    with pytest.raises(ValueError, match="pass rows"):
+        bk.mc_dropout(bnn)
+    bk.mc_dropout(bnn, (torch.randn(9, 3), torch.arange(9)), seed=0).save(tmp_path / "fit")
+    loaded = bk.load(tmp_path / "fit", build(0.2))
+    assert "dropout(p=0.2)" in repr(loaded)
+    assert abs(dropped_share(loaded)[0] - 0.2) < SHARE_ERROR
+    with pytest.raises(ValueError, match="other dropout"):
+        bk.load(tmp_path / "fit", build(0.3))
+
+
+def test_a_call_that_is_always_on_survives_a_file(tmp_path):
+    net = OwnCalls(lambda x, _: functional.dropout(x, 0.2, training=True))
+    with pytest.warns(UserWarning, match="is random"):
+        fit = bk.mc_dropout(bk.lift(net), (torch.randn(9, 3), torch.arange(9)), seed=0)
+    fit.save(tmp_path / "fit")
+    assert abs(dropped_share(bk.load(tmp_path / "fit", net))[0] - 0.2) < SHARE_ERROR
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda x, on: functional.dropout(x, 0.5) if on else x,
+        lambda x, on: functional.dropout(functional.dropout(x, 0.5, False), 0.5, on),
+        lambda x, on: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5 * on),
+    ],
+)
+def test_a_call_that_cannot_be_switched_on_is_named(drop):
+    fit = bk.mc_dropout(bk.lift(OwnCalls(drop, nn.Dropout(0.5))))
+    with pytest.warns(UserWarning, match=r"\(p=0\.5\).*stays off") as caught:
+        assert dropped_share(fit)[0] == 0
+    assert caught[0].filename == __file__
 
 
 def test_batch_norm_keeps_the_trained_statistics():

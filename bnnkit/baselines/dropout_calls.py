@@ -1,0 +1,84 @@
+"""Dropout that a net's own `forward` calls, as in F.dropout(x, p, training=self.training).
+
+Training mode would switch it on, but with all else that the same `forward` does in training.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from bnnkit.data.inputs import Inputs, map_inputs
+from bnnkit.engine.runtime import seeded
+from bnnkit.model import BNN
+from bnnkit.model.network import copy_of
+
+_ATTENTION = "scaled_dot_product_attention"
+
+
+class Call(NamedTuple):
+    function: str
+    rate: float
+
+    def __str__(self) -> str:
+        return f"{self.function}(p={self.rate:g})"
+
+
+class OwnDropout(NamedTuple):
+    """The calls that act in training, by what becomes of them in eval mode."""
+
+    always_on: list[Call]
+    switchable: list[Call]
+    out_of_reach: list[Call]  # skipped, given a rate of 0, or like a call that is always off
+
+
+class Switch(TorchFunctionMode):
+    """While it is active, `calls` act. It counts the dropout that it sees, as that was called."""
+
+    def __init__(self, calls: Collection[Call] = ()) -> None:
+        super().__init__()
+        self._calls = calls
+        self.on: Counter[Call] = Counter()
+        self.off: Counter[Call] = Counter()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == _ATTENTION:
+            if rate := (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
+                self.on[Call(name, float(rate))] += 1
+        elif "dropout" in name:
+            named = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+            if named.get("p"):
+                call = Call(name, float(named["p"]))
+                flag = "training" if "training" in named else "train"
+                (self.on if named[flag] else self.off)[call] += 1
+                if call in self._calls:
+                    return func(**(named | {flag: True}))
+        return func(*args, **kwargs)
+
+
+def own_dropout(bnn: BNN, x: Inputs) -> OwnDropout:
+    """From a trial in each mode, on a copy, since training mode may change buffers."""
+    net = copy_of(bnn.net)
+    for layer in net.modules():
+        if isinstance(layer, nn.modules.dropout._DropoutNd):
+            layer.forward = nn.Identity().forward
+    # Twice the first row, because BatchNorm refuses to train on one.
+    rows = bnn.conversion(x)(map_inputs(lambda tensor: tensor[[0, 0]], x))
+    predicting, training = Switch(), Switch()
+    for seen in (predicting, training):
+        net.train(seen is training)
+        inputs = map_inputs(torch.clone, rows)
+        args, kwargs = ((), inputs) if isinstance(inputs, dict) else ((inputs,), {})
+        # A net may need more than x to train, or refuse made-up rows. Its calls so far still count.
+        with seeded(0, bnn.device), torch.no_grad(), seen, suppress(Exception):
+            net(*args, **kwargs)
+    switchable = [call for call in predicting.off if training.on[call] and not training.off[call]]
+    reached = predicting.on + Counter({call: predicting.off[call] for call in switchable})
+    return OwnDropout(list(predicting.on), switchable, list(training.on - reached))
