@@ -52,7 +52,7 @@ def laplace(
         subset: "last_layer" (the one that runs last), "all", or a list of name globs. The other
             weights stay at the centre. "auto" is all of a small net (for a classifier, one with
             at most half as many weights as rows), or else the last layer.
-        at: The centre, from `bk.train`. None: the lifted net's own weights.
+        at: The centre, from `bk.train` or as `bk.swag(...).swa`. None: the lifted net's weights.
         tune: How one factor on the precision of the model's prior is chosen. None keeps the prior.
             Inferred noise is estimated in any case.
         validation: Held-out data for tune="validation". Never the test data.
@@ -76,6 +76,8 @@ def laplace(
     _check_tuning(tune, validation)
     subset = _checked_subset(subset)
     _check_centre(bnn, at)
+    if at is not None:  # Its weights expect the columns and labels in the order of their training.
+        bnn = bnn.adapted(schema=at.bnn.schema)
     if batch_size == "auto" and isinstance(data, tuple | list):
         batch_size = _ARRAY_BATCH_SIZE
     with start_run(bnn, data, batch_size=batch_size, seed=seed, device=device) as run:
@@ -137,7 +139,7 @@ def _check_centre(bnn: BNN, at: Any) -> None:
     if not isinstance(at, Samples):
         raise TypeError(
             f"at must be a result of bk.train, got {type(at).__name__}. To centre on a trained "
-            "net, lift that net."
+            "net, lift that net. For SWAG's mean, pass at=posterior.swa."
         )
     if at.default_draws > 1:
         raise ValueError(

@@ -92,7 +92,7 @@ def _last_layer(net: CentredNet, x: Inputs, names: list[str]) -> list[str]:
     outputs = net(x, leaves, taps).reshape(TRIAL_ROWS, -1)
     layers: list[set[str]] = [set()]
     for used in taps.uses:
-        if any(leaves[name].ndim > 1 for name in used):
+        if any(_is_matrix(name, leaves[name]) for name in used):
             layers.append(set())
         layers[-1].update(used)
     chosen: set[str] = set()
@@ -104,6 +104,11 @@ def _last_layer(net: CentredNet, x: Inputs, names: list[str]) -> list[str]:
                 chosen |= layer
                 break
     return [name for name in names if name in (chosen or layers[-1])]
+
+
+def _is_matrix(name: str, tensor: Tensor) -> bool:
+    """A scale or shift may be shaped (1, C) to broadcast, like the weight for a single output."""
+    return tensor.ndim > 1 and (len(tensor) > 1 or "weight" in name)
 
 
 def _inspect(

@@ -2,6 +2,7 @@
 
 import copy
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -116,6 +117,44 @@ def test_the_last_layer_is_the_one_that_runs_last_before_each_output():
     assert "point estimates: 'trunk.weight'" in repr(posterior)
     by_name = fit(HeadsFirst(), data, likelihood=likelihood, subset=["trunk.w*"])
     assert list(by_name.prior_precision) == ["trunk.weight"]
+
+
+class ScaledHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.trunk = nn.Linear(5, 3), nn.Linear(4, 5)
+        self.scale = nn.Parameter(torch.ones(1, 3))
+
+    def forward(self, x):
+        return self.head(self.trunk(x).tanh()) * self.scale
+
+
+def test_a_scale_after_the_head_is_not_taken_for_the_last_layer():
+    posterior = fit(ScaledHead(), blobs(9), subset="last_layer")
+    assert set(posterior.prior_precision) == {"head.weight", "head.bias", "scale"}
+
+
+def test_the_last_layer_is_the_same_as_naming_it_even_where_auto_takes_all():
+    data = blobs(90)
+    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))
+    bnn = bk.lift(trained(net, *data, steps=30))
+    auto, last, named = (
+        bk.guides.laplace(bnn, data, subset=subset) for subset in ("auto", "last_layer", ["2.*"])
+    )
+    assert len(auto.prior_precision) == 4
+    assert list(last.prior_precision) == ["2.weight", "2.bias"]
+    assert torch.equal(last.predict(data[0], seed=0).draws, named.predict(data[0], seed=0).draws)
+
+
+def test_a_centre_from_training_keeps_its_columns_and_labels():
+    x, y = blobs(60)
+    frame, labels = pd.DataFrame(x, columns=list("abcd")), pd.Series(["uvw"[c] for c in y])
+    bnn = bk.lift(nn.Linear(4, 3))
+    run = bk.train(bnn, (frame, labels), epochs=30, lr=0.1, seed=0, compile=False)
+    rows = labels != "u"
+    posterior = bk.guides.laplace(bnn, (frame.loc[rows, list("dcba")], labels[rows]), at=run)
+    assert posterior.predict(frame).classes == ("u", "v", "w")
+    torch.testing.assert_close(posterior.output_moments(frame)[0], run.net()(x).detach())
 
 
 def test_the_trunk_of_a_last_layer_runs_once_per_row_without_autograd():
