@@ -81,7 +81,7 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def measure(library: str, layout: str, train_rows: int, test_rows: int) -> tuple[float, ...]:
-    """Seconds to fit and tune, seconds to predict, and the peak GB of the process."""
+    """Seconds to fit and tune, seconds to predict, peak GB, and GB held in data and result."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     widths = LAYOUTS[layout]
@@ -92,23 +92,25 @@ def measure(library: str, layout: str, train_rows: int, test_rows: int) -> tuple
     if library == "bnnkit":
         ours(small, warm_up)
         posterior, fit = timed(lambda: ours(net, data, subset="all"))
-        _, predict = timed(lambda: posterior.predict(x))
+        prediction, predict = timed(lambda: posterior.predict(x))
+        result = [prediction.draws, prediction.probs]
     else:
         warnings.filterwarnings("ignore", "By default `link_approx`")
         peer(small, warm_up, "kron", "all").optimize_prior_precision(n_steps=1)
         posterior, fit = timed(lambda: peer(net, data, "kron", "all"))
         fit += timed(posterior.optimize_prior_precision)[1]
-        _, predict = timed(lambda: [posterior(rows) for rows in x.split(PEER_PREDICT_BATCH)])
+        result, predict = timed(lambda: [posterior(rows) for rows in x.split(PEER_PREDICT_BATCH)])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return fit, predict, peak / (1e9 if sys.platform == "darwin" else 1e6)
+    held = sum(tensor.nbytes for tensor in (*data, x, *result))
+    return fit, predict, peak * (1 if sys.platform == "darwin" else 1024) / 1e9, held / 1e9
 
 
 def report(*case: Any) -> tuple[float, ...]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        fit, predict, peak = pool.submit(measure, *case).result()
+        fit, predict, peak, held = pool.submit(measure, *case).result()
     print(
         "{:14}{:>15}{:>11,}{:>11,}".format(*case),
-        f"{fit:7.2f}{predict:11.3f}{peak:9.2f}",
+        f"{fit:7.2f}{predict:11.3f}{peak:9.2f}{held:9.2f}",
         flush=True,
     )
     return fit, predict
@@ -121,12 +123,16 @@ def main() -> None:
     torch.set_num_threads(1)
     agreement()
     train_rows, test_rows = (10_000, 100) if quick else (60_000, 1000)
-    print(f"\n{'':14}{'net':>15}{'fit rows':>11}{'predicted':>11}   fit s  predict s  peak GB")
+    print(
+        f"\n{'':14}{'net':>15}{'fit rows':>11}{'predicted':>11}",
+        "  fit s  predict s  peak GB  held GB",
+    )
     own = report("bnnkit", "784-100-100-10", train_rows, test_rows)
     other = report("laplace-torch", "784-100-100-10", train_rows, test_rows)
     report("bnnkit", "512-1000", train_rows // 10, 5 * test_rows)
     if not quick:
-        report("bnnkit", "784-100-100-10", train_rows, 10 * test_rows)
+        report("bnnkit", "784-100-100-10", train_rows // 10, test_rows)
+        report("bnnkit", "784-100-100-10", train_rows // 10, 30 * test_rows)
         report("bnnkit", "64-2000", train_rows // 10, 5 * test_rows)
     fit, predict = (theirs / mine for theirs, mine in zip(other, own, strict=True))
     print(
