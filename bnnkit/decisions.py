@@ -69,15 +69,19 @@ def least_cost(probs: object, cost: object) -> Tensor | np.ndarray:
     return named((table.probs.double() @ matrix).argmin(-1), actions)
 
 
-def confident(probs: object, threshold: float) -> Tensor:
+def confident(probs: object, threshold: float) -> Tensor | np.ndarray:
     """A mask of the rows whose most probable class has at least the probability `threshold`.
+
+    For rows that came from pandas, which takes no tensor as a mask, it is a NumPy array.
 
     >>> confident([[0.95, 0.05], [0.6, 0.4]], 0.9)
     tensor([ True, False])
     """
     if check_positive("threshold", threshold, or_zero=True) > 1:
         raise ValueError(f"threshold is a probability, like 0.9 for 90%, got {threshold}.")
-    return as_probabilities(probs).confidence >= float(threshold)
+    table = as_probabilities(probs)
+    mask = table.confidence >= float(threshold)
+    return mask if table.index is None else mask.numpy()
 
 
 def accuracy_coverage(probs: object, y: object) -> "pd.DataFrame":

@@ -63,3 +63,7 @@ def test_bad_input_is_refused():
         decisions.least_cost(NAMED, [[0, np.nan], [1, 0]])
     with pytest.raises(ValueError, match=r"0\.9 for 90%"):
         decisions.confident(NAMED, 90)
+
+
+def test_the_mask_of_pandas_rows_selects_from_them():
+    assert list(NAMED[decisions.confident(NAMED, 0.85)].index) == [0, 2]

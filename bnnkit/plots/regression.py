@@ -99,7 +99,7 @@ def bands(
         ax.scatter(inputs, _values(y, columns), 8, color=PALETTE[-1], linewidths=0, label="data")
     ax.set(xlabel=literal(getattr(x, "name", None) or "x"), ylabel=name or "y")
     ax.margins(x=0)
-    ax.legend(loc="best", fontsize="small", frameon=False)
+    ax.legend(loc="best", fontsize="small")  # Framed, or its dot would pass for a data point.
     return ax
 
 

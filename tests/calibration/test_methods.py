@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -143,3 +144,11 @@ def test_bad_input_is_refused():
         calibration.vector(torch.eye(2), [0, 1], strengths={"off_diagonal": 1})
     with pytest.raises(ValueError, match="zero or positive"):
         calibration.vector(torch.eye(2), [0, 1], strengths={"bias": -1})
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_labels_with_the_index_in_another_order_are_warned_of(method):
+    probs, y = pd.DataFrame([[0.9, 0.1], [0.2, 0.8]] * 3), pd.Series([0, 1] * 3)
+    with pytest.warns(UserWarning, match="another order") as caught:
+        method(probs, y[::-1])
+    assert caught[0].filename == __file__
