@@ -1,14 +1,11 @@
 """All the scores of a prediction in one call."""
 
-import warnings
-from typing import Any
-
 from torch import Tensor
 
 from bnnkit import metrics
-from bnnkit.data.arrays import is_pandas
-from bnnkit.data.labels import real_targets
+from bnnkit.data.labels import real_targets, warn_if_reordered
 from bnnkit.metrics.classification import auroc
+from bnnkit.metrics.probabilities import ClassProbabilities, true_classes
 from bnnkit.posterior.prediction import ClassPrediction, Prediction
 
 __all__ = ["evaluate"]
@@ -31,7 +28,6 @@ def evaluate(prediction: Prediction, y: object, ood: Prediction | None = None) -
                 f"prediction is for {prediction.task} and ood is for {ood.task}. "
                 "Make both with the same posterior."
             )
-    _warn_if_reordered(prediction.index, y)
     if isinstance(prediction, ClassPrediction):
         return _class_scores(prediction, y, ood)
     return _regression_scores(prediction, y, ood)
@@ -41,7 +37,9 @@ def _class_scores(
     prediction: ClassPrediction, y: object, ood: Prediction | None
 ) -> dict[str, float]:
     scorers = (metrics.accuracy, metrics.nll, metrics.brier, metrics.ece, metrics.classwise_ece)
-    scores = {scorer.__name__: scorer(prediction, y) for scorer in scorers}
+    truth = true_classes(prediction, y)
+    plain = ClassProbabilities(prediction.probs, prediction.log_probs)
+    scores = {scorer.__name__: scorer(plain, truth) for scorer in scorers}
     if ood is not None:
         scores["ood_auroc"] = metrics.ood_auroc(prediction, ood)
     return scores
@@ -50,6 +48,7 @@ def _class_scores(
 def _regression_scores(
     prediction: Prediction, y: object, ood: Prediction | None
 ) -> dict[str, float]:
+    warn_if_reordered(prediction.index, y)
     mixture = prediction.mixture
     targets = real_targets(y, mixture.shape, prediction.columns)
     scores = {
@@ -73,16 +72,4 @@ def _check_prediction(value: object, name: str) -> None:
         raise TypeError(
             f"{name} must be a Prediction, as from posterior.predict(x), got "
             f"{type(value).__name__}. bk.metrics scores plain arrays."
-        )
-
-
-def _warn_if_reordered(index: Any, y: Any) -> None:
-    if index is None or not is_pandas(y) or len(index) != len(y) or index.equals(y.index):
-        return
-    if set(index) == set(y.index):
-        warnings.warn(
-            "y has the index labels of the predicted rows in another order, and rows are matched "
-            "by position. Pass y.loc[x.index] to match by label, or y.to_numpy() if the order is "
-            "right.",
-            stacklevel=3,
         )

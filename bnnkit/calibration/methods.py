@@ -8,7 +8,6 @@ from bnnkit.calibration.calibrator import Calibrator, choose_log_zero, class_tex
 from bnnkit.calibration.fitting import DiagonalMap, FullMap, LinearMap, fit_inverse_temperature
 from bnnkit.calibration.search import choose_strengths
 from bnnkit.checks import check_choice, check_positive, listed
-from bnnkit.evaluation import _warn_if_reordered
 from bnnkit.metrics.probabilities import (
     ClassProbabilities,
     as_probabilities,
@@ -29,7 +28,6 @@ def temperature(probs: object, y: object) -> Calibrator:
     (2.0, [[0.75, 0.25]])
     """
     table = as_probabilities(probs)
-    _warn_if_reordered(table.index, y)
     z, truth, log_zero = _calibration_rows(table, y)
     slope = z.new_full((table.num_classes,), fit_inverse_temperature(z, truth))
     return Calibrator("temperature", 0 * slope, {}, class_texts(table), slope, log_zero)
@@ -43,7 +41,6 @@ def vector(probs: object, y: object, *, strengths: Mapping[str, float] | None = 
         cal = bk.calibration.vector(probs_val, y_val)
     """
     table = as_probabilities(probs)
-    _warn_if_reordered(table.index, y)
     return _fit("vector", DiagonalMap, table, y, strengths)
 
 
@@ -67,7 +64,6 @@ def dirichlet(
             f"{table.num_classes} would mean {table.num_classes**2:,} weights. "
             "Use calibration.vector or calibration.temperature."
         )
-    _warn_if_reordered(table.index, y)
     return _fit("dirichlet", FullMap, table, y, strengths)
 
 

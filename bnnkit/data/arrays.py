@@ -14,6 +14,13 @@ def is_pandas(values: object) -> bool:
     return hasattr(values, "iloc")
 
 
+def is_reordered(index: Any, y: Any) -> bool:
+    """Whether `y` is a pandas object with the labels of `index` in another order."""
+    if index is None or not is_pandas(y) or len(index) != len(y) or index.equals(y.index):
+        return False
+    return set(index) == set(y.index)
+
+
 def column_names(values: object) -> tuple[str, ...] | None:
     """The columns of a DataFrame, as text so that they can be saved."""
     columns = getattr(values, "columns", None)

@@ -1,5 +1,6 @@
 """Users' targets to tensors of the exact shape that a likelihood needs, never by broadcasting."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import listed
-from bnnkit.data.arrays import as_tensor, check_finite, in_column_order
+from bnnkit.data.arrays import as_tensor, check_finite, in_column_order, is_reordered
 
 Classes = tuple[Any, ...]
 
@@ -71,6 +72,16 @@ def real_targets(y: Any, shape: Sequence[int], columns: tuple[str, ...] | None =
     targets = as_tensor(in_column_order(y, columns, "y"), "y").cpu()
     check_finite(targets, "y")
     return _reshaped(targets if targets.is_floating_point() else targets.double(), shape)
+
+
+def warn_if_reordered(index: Any, y: Any) -> None:
+    if is_reordered(index, y):
+        warnings.warn(
+            "y has the index labels of the predicted rows in another order, and rows are matched "
+            "by position. Pass y.loc[x.index] to match by label, or y.to_numpy() if the order is "
+            "right.",
+            stacklevel=4,
+        )
 
 
 def _look_up(y: Any, ndim: int, classes: Classes | None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from bnnkit.checks import listed
-from bnnkit.data.arrays import is_pandas
+from bnnkit.data.arrays import is_pandas, is_reordered
 from bnnkit.data.inputs import Inputs, as_inputs, join_rows
 
 _TARGET_KEYS = ("y", "label", "labels", "target", "targets")
@@ -48,8 +48,11 @@ def open_data(data: Any) -> tuple[Any, Any] | LazyRows:
         if not source.rows:
             raise ValueError("The data has no rows. Pass at least one.")
         is_plain = source.collate in (None, torch_data.default_collate)
-        if is_plain and type(source.dataset) is torch_data.TensorDataset:
-            return _split_batch([tensor[source.rows] for tensor in source.dataset.tensors])
+        dataset, rows = source.dataset, source.rows
+        while type(dataset) is torch_data.Subset:  # as from random_split
+            dataset, rows = dataset.dataset, [int(dataset.indices[row]) for row in rows]
+        if is_plain and type(dataset) is torch_data.TensorDataset:
+            return _split_batch([tensor[rows] for tensor in dataset.tensors])
         return source
     if not isinstance(data, tuple | list) or len(data) != 2:
         length = f" of length {len(data)}" if isinstance(data, tuple | list) else ""
@@ -58,7 +61,7 @@ def open_data(data: Any) -> tuple[Any, Any] | LazyRows:
             f"{type(data).__name__}{length}."
         )
     x, y = data
-    if is_pandas(x) and is_pandas(y) and _is_reordered(x.index, y.index):
+    if is_pandas(x) and is_reordered(x.index, y):
         raise ValueError(
             "x and y have the same index in different orders, so their rows may not belong "
             "together. Pass y.loc[x.index], or y.to_numpy() to pair them by position."
@@ -77,10 +80,6 @@ def held_out(data: Any) -> tuple[Any, Any]:
 
 def join_targets(pieces: Sequence[Any]) -> Any:
     return torch.cat(list(pieces)) if isinstance(pieces[0], Tensor) else np.concatenate(pieces)
-
-
-def _is_reordered(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and not first.equals(second) and set(first) == set(second)
 
 
 def _open_loader(data: Any) -> LazyRows:

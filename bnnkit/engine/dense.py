@@ -31,7 +31,9 @@ def find_kernel(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel | 
     if stack is None or stack != dense_stack(bnn.network, bnn.net_weights(), shortest, mode):
         return None
     try:
-        return Kernel(bnn, stack, position, run.threads)
+        kernel = Kernel(bnn, stack, position, run.workers if run.threads > 1 else None)
     except BuildError as error:
         note_uncompiled(str(error))
         return None
+    torch.set_num_threads(1)  # until the run ends: torch's idle threads would spin on our cores
+    return kernel

@@ -4,12 +4,10 @@
 """
 
 import operator
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
@@ -17,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bnnkit.engine.costs import Cost
+from bnnkit.model.randomness import host_randomness
 
 aten = torch.ops.aten
 
@@ -55,10 +54,10 @@ def record(
     function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor], most_operations: float
 ) -> Recording:
     """Record `function(*arguments)`, or refuse if another call might run other operations."""
-    recorder, before = _Recorder(arguments, most_operations), _host_randomness()
+    recorder, before = _Recorder(arguments, most_operations), host_randomness()
     with _NoReading(), recorder:
         results = function(*arguments)
-    if _host_randomness() != before:
+    if host_randomness() != before:
         raise UntraceableError("the net draws random numbers outside torch")
     recording = recorder.recording
     recording.graph.output([recorder.node_of(result) for result in results])
@@ -205,8 +204,3 @@ def _out_of_place(func: Any) -> Any:
     if twin is None or not twin.is_view:
         raise UntraceableError(f"the net calls {func._opname}")
     return twin
-
-
-def _host_randomness() -> tuple[Any, ...]:
-    _, keys, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), rest

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.arrays import as_tensor, check_finite, is_pandas
-from bnnkit.data.labels import class_indices
+from bnnkit.data.labels import class_indices, warn_if_reordered
 
 _SUM_TOLERANCE = 0.02  # admits half precision and rounded tables
 
@@ -82,6 +82,7 @@ def as_probabilities(values: Any, name: str = "probs") -> ClassProbabilities:
 
 def true_classes(table: ClassProbabilities, y: object) -> Tensor:
     """The index of each true class, shaped like `table.probs` without its last dimension."""
+    warn_if_reordered(table.index, y)
     try:
         return class_indices(y, table.probs.shape[:-1], table.num_classes, table.classes)
     except TypeError as error:

@@ -161,9 +161,10 @@ class Backprop {
 
   template <class Stored>
   Vec targets(int64_t v, int64_t column, int64_t columns) {
-    Vec y;
-    for (int i = 0; i < LANES; ++i) y[i] = static_cast<const Stored*>(data.y)[row(v + i) * columns + column];
-    return y;
+    const Stored* y = static_cast<const Stored*>(data.y) + column;
+    volatile float each[LANES];  // keeps the compiler from gather instructions, which are slower
+    UNROLL for (int i = 0; i < LANES; ++i) each[i] = y[row(v + i) * columns];
+    return load(const_cast<const float*>(each));
   }
 
   Vec categorical(const float* logits, Vec label, int64_t classes, Vec scale, float* slopes) {

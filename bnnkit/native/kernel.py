@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from ctypes import byref, c_double, c_float, c_int64, c_uint64, c_void_p
 
 import torch
@@ -63,7 +63,9 @@ def knows_priors(bnn: BNN) -> bool:
 class Kernel:
     """Works on `position`, a contiguous float32 [chains, weights] buffer on the CPU."""
 
-    def __init__(self, bnn: BNN, stack: list[Dense], position: Tensor, threads: int) -> None:
+    def __init__(
+        self, bnn: BNN, stack: list[Dense], position: Tensor, workers: Executor | None
+    ) -> None:
         self._library = library()
         self._library.add_gradient.restype = c_double
         self._position, self._sites = position, list(bnn.sites.values())
@@ -87,8 +89,7 @@ class Kernel:
         self._centres = [
             s.loc.expand(s.shape).contiguous() if s.loc.any() else None for s in self._sites
         ]
-        workers = min(threads, len(position))
-        self._pool = ThreadPoolExecutor(workers) if workers > 1 else None
+        self._workers = workers
 
     def add_to(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:
         """As `Gradient.add_to`, for the log-likelihood."""
@@ -168,16 +169,12 @@ class Kernel:
 
     def _for_each_chain(self, work: Callable[[int], None], rows: int) -> None:
         chains = range(len(self._position))
-        if self._pool is None or rows * self._position.numel() < _WORK_FOR_THREADS:
+        if self._workers is None or rows * self._position.numel() < _WORK_FOR_THREADS:
             for chain in chains:
                 work(chain)
             return
-        try:
-            # Each free thread takes the next chain, so a busy core holds up only its own.
-            list(self._pool.map(work, chains))
-        except KeyboardInterrupt:
-            self._pool.shutdown(cancel_futures=True)  # The buffers must outlive the running calls.
-            raise
+        # Each free thread takes the next chain, so a busy core holds up only its own.
+        list(self._workers.map(work, chains))
 
 
 def _row(buffer: Tensor, chain: int) -> c_void_p:

@@ -74,23 +74,29 @@ static void multiply(const Product& p, int64_t rows, int64_t depth, int64_t colu
     }
 }
 
-// C += A B', where rows of A and B hold `vectors` whole vectors, `stride` floats apart.
+// C += A B', where rows of A and B hold `vectors` whole vectors, `stride` floats apart. A block is
+// ROWS rows of A against COLUMNS of B. Rows past the end of B are read, then dropped.
+template <int ROWS = LANES / 4>
 static void multiply_rows(const float* a, int64_t a_rows, const float* b, int64_t b_rows,
                           int64_t stride, int64_t vectors, float* c) {
-  constexpr int ROWS = LANES / 4;
-  for (int64_t i = 0; i < a_rows; i += ROWS)
-    for (int64_t j = 0; j < b_rows; j += 4) {  // Rows past the end are read, then dropped.
-      Vec total[LANES] = {};
-      for (int64_t v = 0; v < vectors * LANES; v += LANES)
-        UNROLL for (int r = 0; r < ROWS; ++r)
-          UNROLL for (int s = 0; s < 4; ++s)
-            total[4 * r + s] += load(a + (i + r) * stride + v) * load(b + (j + s) * stride + v);
+  constexpr int COLUMNS = LANES / ROWS;
+  for (; a_rows >= ROWS; a_rows -= ROWS, a += ROWS * stride, c += ROWS * b_rows)
+    for (int64_t j = 0; j < b_rows; j += COLUMNS) {
+      Vec total[LANES];
+      const float* right = b + j * stride;
+      UNROLL for (int k = 0; k < LANES; ++k)
+        total[k] = load(a + k / COLUMNS * stride) * load(right + k % COLUMNS * stride);
+      for (int64_t v = LANES; v < vectors * LANES; v += LANES)
+        UNROLL for (int k = 0; k < LANES; ++k)
+          total[k] += load(a + k / COLUMNS * stride + v) * load(right + k % COLUMNS * stride + v);
       float sums[LANES];
       store(sums, sum_each(total));
-      for (int r = 0; r < ROWS && i + r < a_rows; ++r) {
-        float* at = c + (i + r) * b_rows + j;
-        if (j + 4 <= b_rows) UNROLL for (int s = 0; s < 4; ++s) at[s] += sums[4 * r + s];
-        else for (int s = 0; j + s < b_rows; ++s) at[s] += sums[4 * r + s];
+      UNROLL for (int r = 0; r < ROWS; ++r) {
+        float* __restrict at = c + r * b_rows + j;
+        if (j + COLUMNS <= b_rows) UNROLL for (int s = 0; s < COLUMNS; ++s) at[s] += sums[r * COLUMNS + s];
+        else for (int s = 0; j + s < b_rows; ++s) at[s] += sums[r * COLUMNS + s];
       }
     }
+  if constexpr (ROWS > 1)
+    if (a_rows) multiply_rows<ROWS / 2>(a, a_rows, b, b_rows, stride, vectors, c);
 }

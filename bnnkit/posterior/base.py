@@ -119,7 +119,7 @@ class Posterior(ABC):
 
     def __repr__(self) -> str:
         size = sum(site.size for site in self.bnn.sites.values())
-        title = f"{type(self).__name__} by {self.method}, over {size:,} weights"
+        title = f"Posterior by {self.method}, for a model of {size:,} weights"
         return "\n  ".join([title, *self.describe()])
 
     @abstractmethod
