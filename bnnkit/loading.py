@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from bnnkit.baselines import SWAG, Ensemble, MCDropout
@@ -16,6 +17,7 @@ from bnnkit.variational import VariationalFit
 _POSTERIORS: list[type[Posterior]] = [Samples, VariationalFit, Ensemble, SWAG, MCDropout, Laplace]
 
 
+@torch.inference_mode(False)  # The result may be fitted further.
 def load(path: PathLike, net: nn.Module | None = None) -> Any:
     """Read what `save` wrote. Nothing in the file is run as code.
 

@@ -104,7 +104,13 @@ def start_run(
     if batch_size is not None:
         batch_size = check_count("batch_size", batch_size)
     seed, device = choose_seed(seed), choose_device(device, bnn.device)
-    with seeded(seed, device) as generator, torch.inference_mode(False), torch.no_grad():
+    with (
+        seeded(seed, device) as generator,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),  # `precision` decides, not the caller's context
+        torch.autocast("cuda", enabled=False),
+    ):
         bnn, rows = bind(bnn, data, device)
         if precision == "bf16" and bnn.dtype != torch.float32:
             raise ValueError(

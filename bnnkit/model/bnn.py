@@ -1,5 +1,6 @@
 """The Bayesian network: one table of sites, read by Pyro and by our own engines."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -72,6 +73,12 @@ class BNN(PyroModule):
 
         For a minibatch, `num_data` is the number of rows in the whole training set.
         """
+        if y is None and self.network.has_statistics:
+            warnings.warn(
+                "In Pyro, random BatchNorm layers use the statistics of the rows given, not those "
+                "of the training data. To predict new rows, use posterior.predict(x).",
+                stacklevel=2,
+            )
         weights = {name: pyro.sample(name, s.distribution()) for name, s in self.sites.items()}
         return self.observe(weights, x, y, num_data=num_data)
 
