@@ -14,6 +14,7 @@ from bnnkit.diagnostics.verdict import Diagnostics, Finding, Status
 MINIBATCH_TOLERANCE = 0.2  # as a share of T
 MOST_INFLATION = 0.2
 LOW_ACCEPTANCE = 0.4
+_STUCK_ACCEPTANCE = 0.01
 _FAR_TOO_SHORT = 30  # times below the tuned lr
 _POOR_BY = 3.0  # sds of the other chains' log-likelihood
 _LOWER_LR = "Lower lr, or leave it out to have it tuned"
@@ -53,7 +54,7 @@ def _check_step(dynamics: Dynamics) -> Iterator[Finding]:
             yield Finding(Status.PASSED, f"{rate}.")
         else:
             yield Finding(
-                Status.WARNING,
+                Status.FAILED if dynamics.acceptance < _STUCK_ACCEPTANCE else Status.WARNING,
                 f"Only {rate}, so most of the work was lost. {_LOWER_LR}, and prefer full batches.",
             )
 

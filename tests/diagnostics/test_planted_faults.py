@@ -150,6 +150,11 @@ def test_the_acceptance_rate_is_reported_and_a_low_one_warns(tmp_path):
         bk.plots.cycle_profile(report)
 
 
+def test_chains_that_reject_everything_are_blamed_on_lr():
+    samples = sample(lr=1e6, metropolis=True, schedule=Constant(60))
+    assert_blames(diagnose(samples), "Only 0% of the Metropolis proposals", "Lower lr")
+
+
 def test_the_page_and_the_json_show_the_cycle_and_the_tuned_settings(tmp_path):
     samples = sample(batch_size=25, schedule=Cyclical(30, 40, draws=2))
     report = diagnose(samples)
