@@ -22,11 +22,13 @@ from bnnkit.mcmc.integrator import NativeLangevin, langevin_for
 from bnnkit.mcmc.metropolis import Metropolis
 from bnnkit.mcmc.recording import Recorder
 from bnnkit.mcmc.tuning import Tuner
+from bnnkit.model.bnn import NOISE
 from bnnkit.schedules import Cyclical, Schedule, Step
 
 _MOST_RETRIES = 8
 _RUNAWAY = 1e3  # kinetic energy, as a multiple of all the energy that a chain started with
 _RUNAWAY_WHEN_SETTLED = 20.0  # the same, of the kinetic and the thermal energy at a cycle's end
+_NOISE_LEAP, _NOISE_LEAP_SDS = 1.0, 8.0  # of the log noise in one block, and of its posterior
 _COOLING = 2.0  # Each window of the warm-up may run this many times as hot as the next.
 _OBSERVATIONS = 16  # between two tunings
 _FINAL_OBSERVATIONS = 4
@@ -162,12 +164,32 @@ class Chains:
         may_change = block[0].burning_in or isinstance(self._plan.schedule, Cyclical)
         while True:
             try:
-                return self._take(block, is_corrected)
+                return self._take_keeping_the_fit(block, is_corrected)
             except DivergenceError:
                 if not (self._plan.lr is None and may_change and self.retries < _MOST_RETRIES):
                     raise
                 self._watch.step -= len(block)
                 self._go_back()
+
+    def _take_keeping_the_fit(self, block: list[Step], is_corrected: bool) -> None:
+        """Falling noise stiffens the target, until a tuned step throws a chain out of its fit.
+
+        The noise then leaps and soaks up the energy, so nothing runs away. But the chain would
+        never return at the short step that the others come to need.
+        """
+        run, langevin = self._run, self._langevin
+        if not (NOISE in run.bnn.sites and self._plan.lr is None and block[0].burning_in):
+            return self._take(block, is_corrected)
+        start = langevin.position.clone()
+        chance = _NOISE_LEAP_SDS * math.sqrt(self._plan.temperature / (2 * run.num_rows))
+        while True:
+            self._take(block, is_corrected)
+            if run.layout.views(langevin.position - start)[NOISE].max() < _NOISE_LEAP + chance:
+                return None
+            self._watch.step -= len(block)
+            self._h /= 2  # until the next tuning
+            langevin.position.copy_(start)
+            langevin.redraw(self._plan.temperature)
 
     def _take(self, block: list[Step], is_corrected: bool) -> None:
         first, langevin, temperature = block[0], self._langevin, self._plan.temperature

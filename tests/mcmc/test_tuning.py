@@ -78,3 +78,15 @@ def test_simulation_based_calibration_gives_uniform_ranks():
         ranks.append((drawn < true).sum(0))
     for quantity in torch.stack(ranks).T:
         assert stats.chisquare((quantity // 2).bincount(minlength=5)).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_chain_is_thrown_out_of_a_precise_fit(seed):
+    rows, noise = 60, 0.01
+    x = torch.randn(rows, 4)
+    y = x[:, 0] + noise * torch.randn(rows)
+    bnn = bk.lift(nn.Linear(4, 1), likelihood=bk.likelihoods.Gaussian(standardize=y))
+    schedule = Cyclical(8, 1000, burn_in=5)
+    samples = bk.sgmcmc(bnn, (x, y), schedule=schedule, seed=seed, progress=False)
+    # The data's own noise and the posterior each spread the log by 1 / sqrt(2 rows).
+    assert (samples.weights["log_noise"].exp() / noise).log().abs().max() < 5 / rows**0.5
