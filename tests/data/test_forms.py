@@ -58,7 +58,8 @@ def test_every_form_gives_the_same_draws(form):
 )
 def test_targets_as_a_vector_or_a_column_give_the_same_draws(likelihood, outputs):
     y = Y.remainder(2).float()
-    vector, column = (sample((X, t), nn.Linear(4, outputs), likelihood) for t in (y, y[:, None]))
+    x = X / 4  # or a fresh net predicts so small a noise that the given lr diverges
+    vector, column = (sample((x, t), nn.Linear(4, outputs), likelihood) for t in (y, y[:, None]))
     torch.testing.assert_close(vector.weights, column.weights, rtol=0, atol=0)
 
 
