@@ -5,12 +5,13 @@ from functools import partial
 import torch
 
 from bnnkit import priors
-from bnnkit.checks import check_count
+from bnnkit.checks import check_choice, check_count
 from bnnkit.engine.memory import require_memory
 from bnnkit.guides.factored import factorable
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
-from bnnkit.guides.rank_one import RankOne
+from bnnkit.guides.rank_one import Objective
+from bnnkit.guides.rank_one_mixture import OBJECTIVES
 from bnnkit.model.bnn import BNN, check_bnn
 
 _RANK = 10
@@ -47,7 +48,13 @@ def low_rank(bnn: BNN, *, rank: int | None = None) -> Guide:
     return _at_the_net(Family(bnn, _RANK if rank is None else int(rank)))
 
 
-def rank1(bnn: BNN, *, components: int = 4, prior: priors.Prior = _FACTOR_PRIOR) -> Guide:
+def rank1(
+    bnn: BNN,
+    *,
+    components: int = 4,
+    prior: priors.Prior = _FACTOR_PRIOR,
+    objective: Objective = "average",
+) -> Guide:
     """A mixture of nets that share point-estimated weights W, and differ by Gaussian factors.
 
     In component k, a dense or conv layer has the weights W ∘ r_k s_k'. All other tensors stay
@@ -55,6 +62,8 @@ def rank1(bnn: BNN, *, components: int = 4, prior: priors.Prior = _FACTOR_PRIOR)
 
     Args:
         prior: Of the factors, centred at 1: Gaussian, Laplace or StudentT. Its std defaults to 0.3.
+        objective: "average" makes every component fit the data, and runs one of them a step.
+            "mixture" asks that only of their mixture, row by row, and runs all of them a step.
 
     Example:
         >>> cauchy = bk.priors.StudentT(df=1, scale=0.1)
@@ -62,13 +71,14 @@ def rank1(bnn: BNN, *, components: int = 4, prior: priors.Prior = _FACTOR_PRIOR)
     """
     check_bnn(bnn)
     components = check_count("components", components)
+    check_choice("objective", objective, OBJECTIVES)
     if type(prior) not in _FACTOR_PRIORS:
         raise TypeError(
             f"The factors' prior must be priors.Gaussian, Laplace or StudentT, got {prior!r}."
         )
     if prior.center == "net":
         raise ValueError('The factors are centred at 1, so their prior takes no center="net".')
-    return _at_the_net(RankOne(bnn, components, prior, factorable(bnn)))
+    return _at_the_net(OBJECTIVES[objective](bnn, components, prior, factorable(bnn)))
 
 
 def _at_the_net(family: Family) -> Guide:

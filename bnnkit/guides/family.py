@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import pyro.distributions as dist
@@ -21,6 +21,15 @@ _FIRST_SCALE = 0.01  # of a site's start_std
 _FIRST_COV_FACTOR = 0.01  # Zero would be a stationary point.
 
 
+class Training(NamedTuple):
+    """How `svi` trains a family, unless it is told otherwise."""
+
+    mean_lr: float  # as a share of each tensor's size
+    anneal: float
+    anneals_every_cycle: bool
+    fewest_epochs: int  # of a cycle
+
+
 class Family:
     """Gaussians over latent tensors: z = loc + σ (ε + V'η), with ε and η standard normal.
 
@@ -32,7 +41,9 @@ class Family:
     """
 
     components = 1
-    anneal = 0.0  # the default of `svi`
+    # Under the whole KL, noise silences units before they learn. Each new rise revives them.
+    # A longer rise would leave the variances too few steps to reach their optimum.
+    training = Training(mean_lr=0.05, anneal=0.7, anneals_every_cycle=True, fewest_epochs=10)
 
     def __init__(self, bnn: BNN, rank: int = 0) -> None:
         self.bnn = bnn

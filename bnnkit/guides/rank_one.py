@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import pyro
 import pyro.distributions as dist
@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import listed
-from bnnkit.data.inputs import slice_rows
+from bnnkit.data.inputs import Inputs, slice_rows
 from bnnkit.engine.run import Run
 from bnnkit.guides import factored
-from bnnkit.guides.family import Family, Randn
-from bnnkit.model.bnn import BNN
+from bnnkit.guides.family import Family, Randn, Training
+from bnnkit.model.bnn import BNN, NOISE
 from bnnkit.model.network import Weights
 from bnnkit.model.site import Site
 from bnnkit.posterior.model_record import record_value
 from bnnkit.priors import Prior
+
+Objective = Literal["average", "mixture"]
 
 _FACTOR_STD = 0.3
 _FIRST_SCALE = 0.03
@@ -29,10 +31,11 @@ class RankOne(Family):
     """Component k has the weights W ∘ r_k s_k', with W a point estimate and r, s Gaussian.
 
     The latents are the model's own sites, and "NAME.r" and "NAME.s" of shape [components, width]
-    for each weight in `layers`.
+    for each weight in `layers`. The objective is the mean of the components' ELBOs.
     """
 
-    anneal = 0.5
+    training = Training(mean_lr=0.02, anneal=0.5, anneals_every_cycle=False, fewest_epochs=5)
+    objective: Objective = "average"
 
     def __init__(self, bnn: BNN, components: int, prior: Prior, layers: list[str]) -> None:
         if not layers:
@@ -56,11 +59,16 @@ class RankOne(Family):
                 stacklevel=3,
             )
         layers = [name for name in self.layers if name not in bypassed]
-        return RankOne(run.bnn, self.components, self.prior, layers)
+        return type(self)(run.bnn, self.components, self.prior, layers)
 
     def options(self) -> dict[str, Any]:
         prior = record_value("prior", self.prior)
-        return {"components": self.components, "prior": prior, "layers": self.layers}
+        return {
+            "components": self.components,
+            "objective": self.objective,
+            "prior": prior,
+            "layers": self.layers,
+        }
 
     def describe(self) -> list[str]:
         others = [name for name in self.bnn.sites if name not in self.layers]
@@ -68,6 +76,7 @@ class RankOne(Family):
         prior = f"{type(self.prior).__name__} of spread {self.gaussians[0].std:.3g}"
         return [
             f"{self.components} components, which add {extra:.1%} to the parameters",
+            f"trained on the {self.objective} of the components",
             f"factors, under a {prior}: {', '.join(self.layers)}",
             f"point estimates: {', '.join(others) or 'none'}",
         ]
@@ -94,14 +103,7 @@ class RankOne(Family):
 
     def log_likelihood(self, latents: dict[str, Tensor], batch: Any) -> Tensor:
         x, y, one_hot = batch
-        layers = {
-            name: factored.Factored(
-                latents[name], one_hot @ latents[f"{name}.r"], one_hot @ latents[f"{name}.s"]
-            )
-            for name in self.layers
-        }
-        with factored.acting_on_activations(self.bnn, layers):
-            return self.bnn.log_likelihood(latents, x, y)
+        return self._log_probs(latents, x, y, one_hot).sum()
 
     def choices(self, chains: int) -> list[tuple[Tensor, ...]]:
         one_hots = torch.eye(self.components, dtype=self.bnn.dtype, device=self.bnn.device)
@@ -132,6 +134,20 @@ class RankOne(Family):
         latents = {site.name: pyro.sample(site.name, site.distribution()) for site in sites}
         return self.bnn.observe(self._multiplied_out(latents), x, y, num_data=num_data)
 
+    def _log_probs(
+        self, latents: dict[str, Tensor], x: Inputs, y: Tensor, one_hot: Tensor
+    ) -> Tensor:
+        """Of each entry of `y`, under one component."""
+        layers = {
+            name: factored.Factored(
+                latents[name], one_hot @ latents[f"{name}.r"], one_hot @ latents[f"{name}.s"]
+            )
+            for name in self.layers
+        }
+        with factored.acting_on_activations(self.bnn, layers):
+            outputs = self.bnn.network(latents, x, "sample")
+        return self.bnn.likelihood.log_prob(outputs, y, latents.get(NOISE))
+
     def _sample_component(self) -> Tensor:
         # Not a Categorical, which TraceMeanField_ELBO refuses.
         zero = torch.zeros((), dtype=self.bnn.dtype, device=self.bnn.device)
@@ -157,7 +173,7 @@ class RankOne(Family):
         return min(_FIRST_SCALE, site.std)
 
     def _weights(self, latents: dict[str, Tensor], component: int) -> dict[str, Tensor]:
-        factors = {site.name: latents[site.name][component] for site in self.gaussians}
+        factors = {site.name: latents[site.name][..., component, :] for site in self.gaussians}
         return self._multiplied_out(latents | factors)
 
     def _multiplied_out(self, latents: dict[str, Tensor]) -> dict[str, Tensor]:

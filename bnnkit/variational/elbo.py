@@ -1,5 +1,7 @@
 """The gradient of the evidence lower bound, for all restarts at once."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,16 @@ from bnnkit.engine.gradient import Gradient
 from bnnkit.engine.run import Run
 from bnnkit.guides.family import Family
 from bnnkit.variational.prior_terms import AtPoint, ClosedForm, prior_terms
+
+
+class Annealing(NamedTuple):
+    """The KL's weight rises in a line over the first `steps` of each `period`."""
+
+    steps: int
+    period: int
+
+    def at(self, step: int) -> float:
+        return min(1.0, (step % self.period + 1) / max(1, self.steps))
 
 
 class Elbo:
@@ -27,13 +39,13 @@ class Elbo:
         family: Family,
         position: Tensor,
         kl_weight: float,
-        anneal_steps: int = 0,
+        annealing: Annealing | None = None,
         steps: int = 0,
     ) -> None:
         self.step = 0
         self.noise = position.new_zeros(len(position), family.size + family.rank)
         self._run, self._family = run, family
-        self._kl_weight, self._anneal_steps = kl_weight, anneal_steps
+        self._kl_weight, self._annealing = kl_weight, annealing
         parts = family.layout.views(position)
         self._log_scale, self._cov_factor = parts["log_scale"], parts.get("cov_factor")
         latents = parts["loc"].clone()
@@ -66,8 +78,8 @@ class Elbo:
             self._point_prior.add_gradient(self._by_point, alpha * self._kl_weight)
         inputs = (*batch, *self._choices[self.step % family.components])
         value = self.likelihood.add_to(self._by_loc, inputs, alpha * self._run.num_rows / rows)
+        annealed = self._annealing.at(self.step) if self._annealing else 1.0
         self.step += 1
-        annealed = min(1.0, self.step / max(1, self._anneal_steps))
         weight = alpha * self._kl_weight * annealed / family.components
         for term, by_mean in self._sampled:
             term.add_gradient(by_mean, weight)

@@ -21,14 +21,13 @@ from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.posterior.starts import Init, describe_init, starting_points
 from bnnkit.schedules import Constant, Cyclical, Schedule, check_schedule, with_cycles
-from bnnkit.variational.elbo import Elbo
+from bnnkit.variational.elbo import Annealing, Elbo
 from bnnkit.variational.kept import KeptGuides
-from bnnkit.variational.optimiser import BETAS, RELATIVE_LR, RelativeAdam
+from bnnkit.variational.optimiser import BETAS, RelativeAdam
 from bnnkit.variational.posterior import VariationalFit
 from bnnkit.variational.trace import TraceRecorder
 
 _STEPS_PER_CYCLE = 2000
-_FEWEST_EPOCHS = 5
 _MOST_AVERAGED_STEPS = 300
 _WORKING_COPIES = 10  # of the parameters: gradient, Adam's moments, step sizes and temporaries
 
@@ -66,8 +65,8 @@ def svi(
             `Constant` the last one. Each kept guide gives the schedule's `draws`.
         cycles: Replaces the schedule's number of cycles, and keeps its burn-in.
         kl_weight: Below 1, the data counts for more against the prior.
-        anneal: The share of the first cycle, or of a constant run, over which the KL's weight
-            rises from 0. None is 0.5 for rank-1 guides and 0 for the others.
+        anneal: The share of each cycle, or of a constant run, over which the KL's weight rises
+            from 0. None is 0.7. Rank-1 guides anneal only their first cycle, by default 0.5.
         lr: Adam's largest step. None gives each tensor a step in proportion to its size.
         init: None starts the first restart at `guide` and the others at fresh weights. "fresh",
             "net" or a Posterior starts each as a new, narrow guide around such weights.
@@ -98,8 +97,10 @@ def svi(
     ) as run:
         given, parameters = guide._hand_over()
         family, per_epoch = given.for_run(run), run.batches.per_epoch
-        schedule = saved.extended(with_cycles(schedule or _default_schedule(per_epoch), cycles))
-        anneal = family.anneal if anneal is None else anneal
+        training = family.training
+        schedule = schedule or _default_schedule(per_epoch, training.fewest_epochs, cycles)
+        schedule = saved.extended(with_cycles(schedule, cycles))
+        anneal = training.anneal if anneal is None else anneal
         cycle_steps = schedule.epochs * per_epoch
         one_draw_a_guide = dataclasses.replace(schedule, draws=1)
         _require_room(family, chains, one_draw_a_guide.total_draws, schedule.total_draws)
@@ -121,9 +122,11 @@ def svi(
             is_start_chosen=init is not None,
         )
         total = schedule.total_epochs * per_epoch
-        elbo = Elbo(run, family, position, kl_weight, int(anneal * cycle_steps), total)
+        period = cycle_steps if training.anneals_every_cycle else total
+        annealing = Annealing(int(anneal * cycle_steps), period)
+        elbo = Elbo(run, family, position, kl_weight, annealing, total)
         optimiser: Optimiser = Adam(position, BETAS) if lr else RelativeAdam(position, family)
-        largest = lr or RELATIVE_LR
+        largest = lr or training.mean_lr
         watch = Watch("ELBO", _fix(lr))
         recorder = TraceRecorder(elbo, watch, cycle_steps)
         kept = KeptGuides(position, _averaged_steps(schedule, cycle_steps))
@@ -174,10 +177,10 @@ def _check_guide(guide: object) -> None:
         )
 
 
-def _default_schedule(per_epoch: int) -> Cyclical:
+def _default_schedule(per_epoch: int, fewest_epochs: int, cycles: int | None) -> Cyclical:
     """Four kept cycles, so that each half of a split chain has two."""
-    epochs = max(_FEWEST_EPOCHS, -(-_STEPS_PER_CYCLE // per_epoch))
-    return Cyclical(5, epochs, draws=25, burn_in=1)
+    epochs = max(fewest_epochs, -(-_STEPS_PER_CYCLE // per_epoch))
+    return Cyclical(5, epochs, draws=25, burn_in=0 if cycles == 1 else 1)
 
 
 def _require_room(family: Family, chains: int, guides: int, draws: int) -> None:

@@ -7,8 +7,8 @@ from bnnkit.engine.ascent import Adam
 from bnnkit.guides.family import Family
 
 BETAS = (0.9, 0.99)  # Gradients fall by orders of magnitude early on, so the memory is short.
-RELATIVE_LR = 0.02
 
+_SPREAD_LR = 0.02  # of log σ and V, where the means have the family's own
 _STEPS_PER_MEASURE = 50
 _EARLY_STEPS = 600
 
@@ -25,15 +25,16 @@ class RelativeAdam:
     def __init__(self, position: Tensor, family: Family) -> None:
         self.position = position
         self.count = 0
-        self.sizes = torch.ones_like(position)
+        slower = _SPREAD_LR / family.training.mean_lr
+        self.sizes = torch.full_like(position, slower)
         self.adam = Adam(torch.zeros_like(position), BETAS)
         values, sizes = family.by_latent(position), family.by_latent(self.sizes)
-        self._tensors: list[tuple[Tensor, Tensor, Tensor | float, float]] = [
-            (values["loc", site.name], sizes["loc", site.name], site.loc, site.start_std)
+        self._tensors: list[tuple[Tensor, Tensor, Tensor | float, float, float]] = [
+            (values["loc", site.name], sizes["loc", site.name], site.loc, site.start_std, 1.0)
             for site in family.points + family.gaussians
         ]
         self._tensors += [
-            (values[key], sizes[key], 0.0, _least_size_of_cov_factor(family))
+            (values[key], sizes[key], 0.0, _least_size_of_cov_factor(family), slower)
             for key in values
             if key[0] == "cov_factor"
         ]
@@ -50,9 +51,9 @@ class RelativeAdam:
         self.position.addcmul_(self.adam.position, self.sizes)
 
     def _measure(self) -> None:
-        for value, size, centre, least in self._tensors:
+        for value, size, centre, least, pace in self._tensors:
             squares = (value - centre).square_().reshape(len(value), -1)
-            spread = squares.mean(1).sqrt_().clamp_(min=least)
+            spread = squares.mean(1).sqrt_().clamp_(min=least).mul_(pace)
             size.copy_(spread.view(-1, *[1] * (value.ndim - 1)))
 
 

@@ -14,7 +14,7 @@ from bnnkit.engine.run import Run
 from bnnkit.files import nest, unnest
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
-from bnnkit.guides.rank_one import RankOne
+from bnnkit.guides.rank_one_mixture import OBJECTIVES
 from bnnkit.model.bnn import BNN
 from bnnkit.model.site import Site
 from bnnkit.posterior.base import Draw, Posterior
@@ -219,4 +219,6 @@ def restore_family(bnn: BNN, options: dict[str, Any]) -> Family:
     if "rank" in options:
         return Family(bnn, options["rank"])
     prior = restore_value("prior", options["prior"])
-    return RankOne(bnn, options["components"], prior, options["layers"])
+    return OBJECTIVES[options.get("objective", "average")](
+        bnn, options["components"], prior, options["layers"]
+    )

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pyro
 import pytest
@@ -12,6 +13,9 @@ from tests.architectures import dense, example
 GUIDES = [bk.guides.mean_field, bk.guides.low_rank, bk.guides.rank1]
 BRIEF = {"schedule": bk.schedules.Cyclical(1, 3), "compile": False, "seed": 0}
 every_guide = pytest.mark.parametrize("build", GUIDES)
+every_pyro_model = pytest.mark.parametrize(
+    "build", [*GUIDES, partial(bk.guides.rank1, components=2, objective="mixture")]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +76,7 @@ def test_pyro_trains_it_in_place_and_never_its_twin(build):
     torch.testing.assert_close(values(fit.guide()), trained, atol=1e-5, rtol=0)
 
 
-@every_guide
+@every_pyro_model
 @pytest.mark.parametrize("parallel", [False, True])
 def test_predictive_of_a_fitted_guide(build, parallel):
     net, x, y = example("dense")
@@ -81,7 +85,7 @@ def test_predictive_of_a_fitted_guide(build, parallel):
     assert draws["obs"].shape == (5, 12)
 
 
-@every_guide
+@every_pyro_model
 def test_pyros_other_elbos_and_particles(build):
     net, x, y = example("dense")
     guide = build(bk.lift(net))
@@ -125,6 +129,7 @@ def test_mean_and_std_are_those_of_the_draws(build):
         (bk.guides.low_rank, {"rank": 2.5}, TypeError, "whole number"),
         (bk.guides.low_rank, {"rank": 44}, ValueError, "more than the model's 43"),
         (bk.guides.rank1, {"components": 0}, ValueError, "components"),
+        (bk.guides.rank1, {"objective": "sum"}, ValueError, "objective must be one of"),
         (bk.guides.rank1, {"prior": bk.priors.Matern()}, TypeError, "factors' prior"),
         (bk.guides.rank1, {"prior": bk.priors.Gaussian(center="net")}, ValueError, "centred at 1"),
     ],

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributions import Normal, kl_divergence
 
 import bnnkit as bk
 from bnnkit.guides import factored
@@ -55,6 +56,42 @@ def test_training_and_prediction_see_the_same_net(name):
     in_training = family.log_likelihood(latents, (x, y, torch.eye(3)[2]))
     weights = family.draw(start, torch.zeros(family.size), component=2)
     torch.testing.assert_close(in_training, family.bnn.log_likelihood(weights, x, y))
+
+
+@pytest.mark.parametrize("objective", ["average", "mixture"])
+def test_the_elbo_is_that_of_plain_nets_that_hold_the_components(objective, tmp_path):
+    net = nn.Linear(3, 2, bias=False).double()
+    x, y = torch.randn(8, 3).double(), torch.randn(8, 2).double()
+    bnn = bk.lift(net, bk.priors.Gaussian(1.0), bk.likelihoods.Gaussian(0.2))
+    guide = bk.guides.rank1(bnn, components=3, objective=objective)
+    with torch.no_grad():
+        guide.log_scale.fill_(-25.0)
+    weight, r, s = guide.loc.detach().split([6, 6, 9])
+    each = weight.view(2, 3) * r.view(3, 2, 1) * s.view(3, 1, 3)
+    rows = Normal(x @ each.mT, 0.2).log_prob(y).sum(2)
+    average, mixture = rows.mean(0).sum(), rows.exp().mean(0).log().sum()
+    assert mixture > average + 1
+    factors = Normal(torch.cat([r, s]), guide.log_scale.detach().exp())
+    kl = kl_divergence(factors, Normal(1.0, 0.3)).sum() / 3 - Normal(0, 1).log_prob(weight).sum()
+
+    fit = bk.svi(guide, (x, y), lr=1e-12, **BRIEF | {"schedule": bk.schedules.Cyclical(1, 3)})
+    expected = (mixture if objective == "mixture" else average) - kl
+    assert fit.trace.elbo.mean().item() == pytest.approx(expected.item())
+    fit.save(tmp_path / "fit")
+    assert f"trained on the {objective}" in repr(bk.load(tmp_path / "fit", net).guide())
+
+
+def test_only_the_mixture_objective_lets_components_share_out_the_data():
+    x = torch.randn(64, 1)
+    y = x[:, 0] * torch.tensor([1.0, 3.0]).repeat(32)  # two lines through the origin
+    bnn = bk.lift(
+        nn.Linear(1, 1, bias=False), bk.priors.Gaussian(3.0), bk.likelihoods.Gaussian(0.3)
+    )
+    for objective, slopes in [("average", [2.0, 2.0]), ("mixture", [1.0, 3.0])]:
+        guide = bk.guides.rank1(bnn, components=2, objective=objective)
+        fit = bk.svi(guide, (x, y), schedule=bk.schedules.Cyclical(1, 600, draws=100), seed=0)
+        found = fit.weights["weight"].view(50, 2).mean(0).sort().values
+        assert found.tolist() == pytest.approx(slopes, abs=0.45)
 
 
 def test_it_lists_what_it_cannot_factor():

@@ -11,7 +11,7 @@ from torch.distributions import MultivariateNormal, kl_divergence
 
 import bnnkit as bk
 from bnnkit.engine.run import start_run
-from bnnkit.variational.elbo import Elbo
+from bnnkit.variational.elbo import Annealing, Elbo
 
 DRAWS = 1000
 BATCHES = 20
@@ -42,8 +42,8 @@ def low_rank(bnn):
     return bk.guides.low_rank(bnn, rank=2)
 
 
-def rank1(prior):
-    return lambda bnn: bk.guides.rank1(bnn, components=2, prior=prior)
+def rank1(prior, **options):
+    return lambda bnn: bk.guides.rank1(bnn, components=2, prior=prior, **options)
 
 
 def ours(guide, x, y):
@@ -83,6 +83,7 @@ def pyros(guide, x, y):
         ),
         (rank1(bk.priors.Gaussian(0.2)), bk.priors.StudentT()),
         (rank1(bk.priors.StudentT(1, scale=0.1)), bk.priors.Gaussian()),
+        (rank1(bk.priors.Laplace(), objective="mixture"), bk.priors.Gaussian()),
     ],
 )
 def test_elbo_and_gradient_agree_with_pyros(build, prior):
@@ -126,7 +127,7 @@ def test_closed_form_kl_and_its_gradient_are_exact(build, prior):
     torch.testing.assert_close((gradients[0] - gradients[1])[0] / 2, expected)
 
 
-def test_annealing_raises_the_kls_weight_in_a_line():
+def test_annealing_raises_the_kls_weight_in_a_line_in_each_period():
     guide, x, y = wide_guide(bk.guides.mean_field, bk.priors.Gaussian())
     family, parameters = guide._hand_over()
 
@@ -137,6 +138,6 @@ def test_annealing_raises_the_kls_weight_in_a_line():
                 elbo.add_to(out.zero_(), next(run.batches.epoch(1)), 1.0)
         return out
 
-    for steps, weight in [(1, 0.5), (3, 1.5), (6, 2.0)]:
-        annealed = gradient(steps, kl_weight=2.0, anneal_steps=4)
+    for steps, weight in [(1, 0.5), (3, 1.5), (6, 2.0), (7, 0.5)]:
+        annealed = gradient(steps, kl_weight=2.0, annealing=Annealing(4, period=6))
         torch.testing.assert_close(annealed, gradient(steps, kl_weight=weight))
