@@ -1,7 +1,11 @@
-"""The one exception of our own. Bad input raises `ValueError` or `TypeError`."""
+"""Warnings, and the one exception of our own. Bad input raises `ValueError` or `TypeError`."""
 
+import inspect
 import pickle
+import warnings
 from typing import Any
+
+_ON_THE_WAY = ("bnnkit.", "torch.", "pyro.", "contextlib")
 
 
 class DivergenceError(RuntimeError):
@@ -27,3 +31,11 @@ class DivergenceError(RuntimeError):
         except (pickle.PicklingError, AttributeError, TypeError):
             state["samples"] = None
         return type(self), self.args, state
+
+
+def warn(message: str) -> None:
+    """A `UserWarning` that points at the user's own line, however deep it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(_ON_THE_WAY):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

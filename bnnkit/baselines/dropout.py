@@ -1,6 +1,5 @@
 """MC dropout: trained weights that predict with dropout left on."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, Self
@@ -14,6 +13,7 @@ from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs
 from bnnkit.engine.residuals import best_log_noise
 from bnnkit.engine.run import start_run
+from bnnkit.errors import warn
 from bnnkit.model import BNN
 from bnnkit.model.bnn import NOISE
 from bnnkit.model.layers import dropout_rates
@@ -78,21 +78,19 @@ class MCDropout(Posterior):
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
         own = own_dropout(self.bnn, x)
         if own.out_of_reach:
-            warnings.warn(
+            warn(
                 f"The net's forward method applies {listed(map(str, own.out_of_reach))} in "
                 "training mode, in a way that cannot be switched on alone. It stays off, so the "
-                "uncertainty is too low. Use an nn.Dropout or nn.MultiheadAttention layer there.",
-                stacklevel=3,
+                "uncertainty is too low. Use an nn.Dropout or nn.MultiheadAttention layer there."
             )
         with Switch(own.switchable) if own.switchable else nullcontext():
             prediction = super()._predict(x, count, generator, index)
         members = self._nets.chains
         same_member = prediction.draws[::members]
         if len(same_member) > 1 and all(torch.equal(same_member[0], d) for d in same_member):
-            warnings.warn(
+            warn(
                 "Dropout changed none of these outputs, so they carry no uncertainty about the "
-                "weights. Check that the net's forward method calls its dropout layers.",
-                stacklevel=3,
+                "weights. Check that the net's forward method calls its dropout layers."
             )
         return prediction
 

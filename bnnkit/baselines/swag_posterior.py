@@ -1,6 +1,5 @@
 """The result of SWAG, whoever ran the training loop."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ from bnnkit.data.inputs import Inputs
 from bnnkit.engine.draws import DrawStore
 from bnnkit.engine.layout import Layout
 from bnnkit.engine.run import Run
+from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
 from bnnkit.model import BNN
 from bnnkit.model.bnn import NOISE
@@ -97,10 +97,9 @@ class SWAG(Posterior):
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
         if 0 < self._prepared < count:
-            warnings.warn(
+            warn(
                 f"Only {self._prepared} draws have their own BatchNorm statistics, so this "
-                f"prediction uses those and not {count}. Fit with draws={count} for more.",
-                stacklevel=3,
+                f"prediction uses those and not {count}. Fit with draws={count} for more."
             )
             count = self._prepared
         return super()._predict(x, count, generator, index)

@@ -1,6 +1,5 @@
 """SWAG with our own training loop."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,7 @@ from bnnkit.engine.residuals import warn_of_unscaled_targets
 from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.engine.stopping import until_stopped
+from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.model import BNN
 from bnnkit.posterior.starts import Init, describe_init, starting_points
@@ -97,10 +97,9 @@ def swag(
         per_epoch = run.batches.per_epoch
         schedule = _schedule(epochs or default_epochs(per_epoch), burn_in, snapshots, per_epoch)
         if per_epoch == 1:
-            warnings.warn(
+            warn(
                 f"Each batch holds all {run.num_rows} rows, but SWAG's spread comes from the "
-                "noise of minibatches, so it will be too small. Lower batch_size.",
-                stacklevel=2,
+                "noise of minibatches, so it will be too small. Lower batch_size."
             )
         position = starting_points(run, init, 1)
         moments, store = (

@@ -1,7 +1,6 @@
 """MAP, maximum likelihood and deep ensembles."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from bnnkit.engine.progress import progress_bar
 from bnnkit.engine.residuals import fit_noise, warn_of_unscaled_targets
 from bnnkit.engine.run import BatchSize, Compile, Precision, start_run
 from bnnkit.engine.runtime import Device
+from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Samples
@@ -151,8 +151,7 @@ def _method(members: int, prior_weight: float) -> str:
 
 def _warn_of_shared_starts(position: Tensor) -> None:
     if any(torch.equal(position[0], other) for other in position[1:]):
-        warnings.warn(
+        warn(
             "The members start from the same weights and each batch holds all rows, so nothing "
-            'but dropout can set them apart. Pass init="fresh" or a smaller batch_size.',
-            stacklevel=3,
+            'but dropout can set them apart. Pass init="fresh" or a smaller batch_size.'
         )

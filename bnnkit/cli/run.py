@@ -52,6 +52,8 @@ def run(options: argparse.Namespace) -> int:
     report.save(out / "report.html")
     report.save(out / "report.json")
     print(report)
+    if report.verdict == "not converged":
+        print("This command tunes its own steps, so the setting to raise here is --epochs.")
     if options.calibrate:
         _calibrate(posterior, test, options.calibrate, out)
     print(f"Report: {out / 'report.html'}")

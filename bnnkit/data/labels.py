@@ -1,6 +1,5 @@
 """Users' targets to tensors of the exact shape that a likelihood needs, never by broadcasting."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from bnnkit.checks import listed
 from bnnkit.data.arrays import as_tensor, check_finite, in_column_order, is_reordered
+from bnnkit.errors import warn
 
 Classes = tuple[Any, ...]
 
@@ -76,11 +76,10 @@ def real_targets(y: Any, shape: Sequence[int], columns: tuple[str, ...] | None =
 
 def warn_if_reordered(index: Any, y: Any) -> None:
     if is_reordered(index, y):
-        warnings.warn(
+        warn(
             "y has the index labels of the predicted rows in another order, and rows are matched "
             "by position. Pass y.loc[x.index] to match by label, or y.to_numpy() if the order is "
-            "right.",
-            stacklevel=4,
+            "right."
         )
 
 

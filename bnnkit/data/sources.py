@@ -50,7 +50,8 @@ def open_data(data: Any) -> tuple[Any, Any] | LazyRows:
         is_plain = source.collate in (None, torch_data.default_collate)
         dataset, rows = source.dataset, source.rows
         while type(dataset) is torch_data.Subset:  # as from random_split
-            dataset, rows = dataset.dataset, [int(dataset.indices[row]) for row in rows]
+            rows = [int(dataset.indices[row]) for row in rows]
+            dataset = dataset.dataset
         if is_plain and type(dataset) is torch_data.TensorDataset:
             return _split_batch([tensor[rows] for tensor in dataset.tensors])
         return source

@@ -3,7 +3,6 @@
 import io
 import lzma
 import tarfile
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -16,6 +15,7 @@ from torch import Tensor
 from bnnkit.checks import listed
 from bnnkit.datasets.sources import Source, WrongContentError, check_md5, md5
 from bnnkit.datasets.split import Split, as_pair
+from bnnkit.errors import warn
 from bnnkit.files import PathLike
 
 CIFAR10 = Source("CIFAR-10", "https://www.cs.toronto.edu/~kriz", ("cifar10", "cifar-10"))
@@ -66,10 +66,9 @@ def _read(path: Path) -> Split:
     decode = _decode_batches if any(name.suffix == ".bin" for name in files) else _decode_images
     split = Split(*(_checked_pair(*decode(files, part), part) for part in ("train", "test")))
     if decode is _decode_images and any(name.suffix.lower() in JPEG_SUFFIXES for name in files):
-        warnings.warn(
+        warn(
             f"{path} holds CIFAR-10 as JPEG, which alters the pixels, so results on it cannot be "
-            "compared with published ones. For the original, pass download=True and another root=.",
-            stacklevel=4,
+            "compared with published ones. For the original, pass download=True and another root=."
         )
     return split
 

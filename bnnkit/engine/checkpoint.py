@@ -5,7 +5,6 @@ Saving only reads the state, so the result does not depend on when, or whether, 
 
 import dataclasses
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +15,7 @@ from bnnkit.engine.checkpoint_files import START_AFRESH, CheckpointFiles, Shelf
 from bnnkit.engine.identity import checksum, differences, identify
 from bnnkit.engine.run import Run
 from bnnkit.engine.state import Randomness, capture, restore
+from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.schedules import Cyclical, Schedule
 
@@ -90,11 +90,10 @@ class Checkpoint:
             self._refuse(differences(stored, self._facts | allowed))
             if self._facts[_START] != stored[_START]:
                 self._facts[_START] = stored[_START]
-                warnings.warn(
+                warn(
                     f"The run in {self._files.path} started from other weights than this call "
                     "would, and goes on from where it was. If the net is simply new, all is well. "
-                    "To start from these weights, delete that file.",
-                    stacklevel=3,
+                    "To start from these weights, delete that file."
                 )
         if self._stored is None or is_longer or not self._stored.header["is_finished"]:
             self._files.prepare()

@@ -1,12 +1,12 @@
 """What the residuals of a regression net say: its noise, and whether it has fitted at all."""
 
-import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from bnnkit.engine.run import Run
+from bnnkit.errors import warn
 from bnnkit.likelihoods.regression import Regression
 from bnnkit.model.bnn import NOISE
 from bnnkit.model.network import Weights
@@ -60,11 +60,10 @@ def warn_of_unscaled_targets(run: Run, flat: Tensor) -> None:
     suspects = is_unusual & (variance > 0) & (misfit / rows > _UNEXPLAINED * variance)
     if suspects.any():
         column = int(suspects.nonzero()[0])
-        warnings.warn(
+        warn(
             f"The net fits poorly: its error is {(misfit / rows)[column].sqrt():.3g}, for targets "
             f"of mean {(total / rows)[column]:.3g} and sd {variance[column].sqrt():.3g}. Their "
-            "scale may be out of its reach. Pass standardize=y_train to the likelihood.",
-            stacklevel=3,
+            "scale may be out of its reach. Pass standardize=y_train to the likelihood."
         )
 
 

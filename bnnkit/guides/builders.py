@@ -19,6 +19,7 @@ _FACTOR_PRIOR = priors.Gaussian()
 _FACTOR_PRIORS = (priors.Gaussian, priors.Laplace, priors.StudentT)
 
 
+@torch.inference_mode(False)
 def mean_field(bnn: BNN) -> Guide:
     """An independent Gaussian for each weight, starting narrow around the lifted net's weights.
 
@@ -29,6 +30,7 @@ def mean_field(bnn: BNN) -> Guide:
     return _at_the_net(Family(bnn))
 
 
+@torch.inference_mode(False)
 def low_rank(bnn: BNN, *, rank: int | None = None) -> Guide:
     """One Gaussian over all weights, whose covariance is a diagonal plus a matrix of low rank.
 
@@ -48,6 +50,7 @@ def low_rank(bnn: BNN, *, rank: int | None = None) -> Guide:
     return _at_the_net(Family(bnn, _RANK if rank is None else int(rank)))
 
 
+@torch.inference_mode(False)
 def rank1(
     bnn: BNN,
     *,

@@ -1,6 +1,5 @@
 """A family with values for its parameters, in the form that Pyro trains."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bnnkit.engine.memory import require_memory
+from bnnkit.errors import warn
 from bnnkit.guides.family import Family
 from bnnkit.model.bnn import BNN
 
@@ -67,10 +67,9 @@ class Guide(nn.Module):
     def forward(self, x: Any = None, y: Any = None, *, num_data: int | None = None) -> Any:
         """Sample every site of `model`, and return the net's weights."""
         if not torch.is_grad_enabled() and self._versions() == self._versions_when_copied:
-            warnings.warn(
+            warn(
                 "bk.svi fitted a copy of this guide and left this one at its start. "
-                "Predict with the result, or with its guide().",
-                stacklevel=2,
+                "Predict with the result, or with its guide()."
             )
         self._follow_model()
         # Pyro's store keeps a tensor alive, so no other can take its id while it is in there.

@@ -1,6 +1,5 @@
 """Rank-1 Bayesian nets (Dusenberry et al., 2020)."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, slice_rows
 from bnnkit.engine.run import Run
+from bnnkit.errors import warn
 from bnnkit.guides import factored
 from bnnkit.guides.family import Family, Randn, Training
 from bnnkit.model.bnn import BNN, NOISE
@@ -53,10 +53,9 @@ class RankOne(Family):
     def for_run(self, run: Run) -> Family:
         x = slice_rows(next(run.batches.in_order()).x, 0, _TRIAL_ROWS)
         if bypassed := factored.read_directly(run.bnn, self.layers, x):
-            warnings.warn(
+            warn(
                 f"The net reads {listed(bypassed)} directly, where factors on activations cannot "
-                "act, so they stay point estimates. To factor them, only call their layers.",
-                stacklevel=3,
+                "act, so they stay point estimates. To factor them, only call their layers."
             )
         layers = [name for name in self.layers if name not in bypassed]
         return type(self)(run.bnn, self.components, self.prior, layers)
@@ -90,7 +89,7 @@ class RankOne(Family):
         squares = {name: mean.square() + variances.get(name, 0) for name, mean in means.items()}
 
         def over_components(moments: dict[str, Tensor]) -> dict[str, Tensor]:
-            total = dict.fromkeys(self.bnn.sites, 0.0)
+            total = {name: parameters.new_zeros(()) for name in self.bnn.sites}
             for component in range(self.components):
                 total = {n: total[n] + w for n, w in self._weights(moments, component).items()}
             return {

@@ -28,7 +28,8 @@ from bnnkit.schedules import Cyclical, Schedule, Step
 _MOST_RETRIES = 8
 _RUNAWAY = 1e3  # kinetic energy, as a multiple of all the energy that a chain started with
 _RUNAWAY_WHEN_SETTLED = 20.0  # the same, of the kinetic and the thermal energy at a cycle's end
-_NOISE_LEAP, _NOISE_LEAP_SDS = 1.0, 8.0  # of the log noise in one block, and of its posterior
+# Rises of the log noise that mean a lost fit, beyond this many sds of its posterior.
+_LEAP_IN_BLOCK, _LEAP_IN_CYCLE, _LEAP_AT_GIVEN_LR, _NOISE_LEAP_SDS = 1.0, 2.0, 10.0, 8.0
 _COOLING = 2.0  # Each window of the warm-up may run this many times as hot as the next.
 _OBSERVATIONS = 16  # between two tunings
 _FINAL_OBSERVATIONS = 4
@@ -178,18 +179,24 @@ class Chains:
         never return at the short step that the others come to need.
         """
         run, langevin = self._run, self._langevin
-        if not (NOISE in run.bnn.sites and self._plan.lr is None and block[0].burning_in):
-            return self._take(block, is_corrected)
+        is_tuned = self._plan.lr is None
         start = langevin.position.clone()
+        self._take(block, is_corrected)
+        if NOISE not in run.bnn.sites:
+            return
         chance = _NOISE_LEAP_SDS * math.sqrt(self._plan.temperature / (2 * run.num_rows))
-        while True:
-            self._take(block, is_corrected)
-            if run.layout.views(langevin.position - start)[NOISE].max() < _NOISE_LEAP + chance:
-                return None
+
+        def leap(since: Tensor) -> Tensor:
+            return run.layout.views(langevin.position - since)[NOISE].amax(1) - chance
+
+        while is_tuned and block[0].burning_in and leap(start).max() > _LEAP_IN_BLOCK:
             self._watch.step -= len(block)
             self._h /= 2  # until the next tuning
             langevin.position.copy_(start)
             langevin.redraw(self._plan.temperature)
+            self._take(block, is_corrected)
+        most = _LEAP_IN_CYCLE if is_tuned else _LEAP_AT_GIVEN_LR
+        self._watch.require(leap(self._safe_position) < most, "its inferred noise has run away")
 
     def _take(self, block: list[Step], is_corrected: bool) -> None:
         first, langevin, temperature = block[0], self._langevin, self._plan.temperature

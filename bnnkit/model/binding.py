@@ -1,6 +1,5 @@
 """Where a model meets data: everything is checked here, before any method takes a step."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from bnnkit.data.inputs import (
     slice_rows,
 )
 from bnnkit.data.sources import LazyRows, join_targets, open_data
+from bnnkit.errors import warn
 from bnnkit.likelihoods.regression import Regression
 from bnnkit.model.bnn import BNN, Schema, noise_columns_of
 
@@ -76,10 +76,9 @@ def _checked_targets(bnn: BNN, y: Any, output_shape: tuple[int, ...]) -> Tensor:
         exact = bnn.likelihood.targets(y, output_shape, bnn.schema.names).double()
         rounding, spread = (t.std(0, correction=0) for t in (exact - exact.to(bnn.dtype), exact))
         if (rounding > _MOST_ROUNDING * spread).any():
-            warnings.warn(
+            warn(
                 f"y varies so little for its size, up to {exact.abs().max():.3g}, that {bnn.dtype} "
-                "rounds part of the variation away. Subtract its mean, or lift net.double().",
-                stacklevel=2,
+                "rounds part of the variation away. Subtract its mean, or lift net.double()."
             )
     return bnn.targets(y, output_shape)
 
@@ -98,11 +97,10 @@ def _checked_outputs(bnn: BNN, x: Inputs) -> Tensor:
         if len(outputs) > 2:
             fewer = bnn.network(weights, map_inputs(Tensor.clone, slice_rows(x, 1, len(outputs))))
             if (fewer - outputs[1:]).abs().max() > 0.01 * outputs.abs().max():
-                warnings.warn(
+                warn(
                     "In eval mode, the net's output for a row is random or depends on the other "
                     "rows, so the result will depend on the batches. Recurrent and attention "
-                    "layers need batch_first=True.",
-                    stacklevel=2,
+                    "layers need batch_first=True."
                 )
     return outputs.detach()
 

@@ -1,6 +1,5 @@
 """The Bayesian network: one table of sites, read by Pyro and by our own engines."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from bnnkit.checks import check_count, listed
 from bnnkit.data.inputs import Inputs, as_inputs, count_rows, map_inputs
+from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.likelihoods.regression import Gaussian
 from bnnkit.model.conversion import Conversion, find_conversion
@@ -74,10 +74,9 @@ class BNN(PyroModule):
         For a minibatch, `num_data` is the number of rows in the whole training set.
         """
         if y is None and self.network.has_statistics:
-            warnings.warn(
+            warn(
                 "In Pyro, random BatchNorm layers use the statistics of the rows given, not those "
-                "of the training data. To predict new rows, use posterior.predict(x).",
-                stacklevel=2,
+                "of the training data. To predict new rows, use posterior.predict(x)."
             )
         weights = {name: pyro.sample(name, s.distribution()) for name, s in self.sites.items()}
         return self.observe(weights, x, y, num_data=num_data)

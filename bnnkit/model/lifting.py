@@ -1,6 +1,5 @@
 """From a plain net and the user's rules to the table of sites."""
 
-import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,6 +10,7 @@ from torch import nn
 from bnnkit import likelihoods, priors
 from bnnkit.checks import listed
 from bnnkit.data.arrays import check_finite
+from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.model.bnn import BNN, NOISE, Schema, noise_site
 from bnnkit.model.layers import last_width, role_of
@@ -126,10 +126,9 @@ def _assign(net: nn.Module, rules: Rules) -> dict[str, Prior]:
         )
     for key, prior in rules.items():
         if prior is not None and key != "*" and key not in winners.values():
-            warnings.warn(
+            warn(
                 f"The rule {key!r} has no effect: all that it matches is frozen or taken by an "
-                "earlier rule. Put narrow rules first.",
-                stacklevel=3,
+                "earlier rule. Put narrow rules first."
             )
     return {name: prior for name, key in winners.items() if (prior := rules[key]) is not None}
 

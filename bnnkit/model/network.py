@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
 
 from bnnkit.data.inputs import Inputs
 from bnnkit.model.layers import dropout_rates
@@ -75,7 +76,9 @@ class Network:
                 layer.training = True
             for layer in silenced:
                 layer.dropout = 0.0
-            result = torch.func.functional_call(self.module, state, args, kwargs, tie_weights=False)
+            # The inside of `functional_call`, which itself refuses to run under Pyro's JIT.
+            with _reparametrize_module(self.module, state):
+                result = self.module(*args, **kwargs)
         finally:
             for layer in self._training[mode]:
                 layer.training = False

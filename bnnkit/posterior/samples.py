@@ -1,6 +1,5 @@
 """A posterior that is a set of stored draws."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from bnnkit.data.batches import Batch
 from bnnkit.data.inputs import in_pieces, map_inputs
 from bnnkit.engine.memory import fits_with_room
 from bnnkit.engine.run import start_run
+from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
 from bnnkit.model.bnn import BNN, NOISE, check_bnn
 from bnnkit.posterior.arviz_bridge import to_arviz
@@ -49,10 +49,9 @@ class Samples(Posterior):
                 for name in each[0]
             }
         elif bnn.network.has_statistics:
-            warnings.warn(
+            warn(
                 "These draws will predict with the lifted net's BatchNorm statistics, which do "
-                "not suit them. Pass data= to compute each draw's own.",
-                stacklevel=2,
+                "not suit them. Pass data= to compute each draw's own."
             )
 
     @classmethod

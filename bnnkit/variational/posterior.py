@@ -1,6 +1,5 @@
 """What `svi` returns."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -11,6 +10,7 @@ from torch import Tensor
 from bnnkit.checks import check_count
 from bnnkit.engine.memory import require_memory
 from bnnkit.engine.run import Run
+from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
@@ -123,17 +123,17 @@ class VariationalFit(Samples):
             draws = Posterior.default_draws
         if draws is None or self.statistics:
             if draws is not None and check_count("draws", draws) > self.default_draws:
-                warnings.warn(
+                warn(
                     f"Only the {self.default_draws} stored draws have BatchNorm statistics, so "
-                    f"draws={draws} repeats them. Fit with more draws in the schedule.",
-                    stacklevel=2,
+                    f"draws={draws} repeats them. Fit with more draws in the schedule."
                 )
             return StoredDraws(self).predict(x, draws=draws, seed=seed)
         return super().predict(x, draws=draws, seed=seed)
 
     def to_module(self, *, seed: int | None = None) -> torch.nn.Module:
-        source = StoredDraws(self) if self.statistics else super()
-        return source.to_module(seed=seed)
+        if self.statistics:
+            return StoredDraws(self).to_module(seed=seed)
+        return super().to_module(seed=seed)
 
     def starts(self, count: int) -> dict[str, Tensor]:
         if count > self.chains:

@@ -46,7 +46,8 @@ class Quadratic(ClosedForm):
         self._precision = self._layout.flatten({s.name: _precision(s) for s in sites})
 
     def value(self, variance: Tensor | None = None) -> Tensor:
-        return super().value() - (self._precision * variance).sum(-1) / 2
+        spread = 0.0 if variance is None else (self._precision * variance).sum(-1) / 2
+        return super().value() - spread
 
     def add_gradients(self, out: Tensor, variance: Tensor, alpha: float) -> Tensor:
         self.add_gradient(out, alpha)

@@ -1,5 +1,7 @@
 """The sampler with no settings, on problems that it was not told about."""
 
+import contextlib
+
 import pytest
 import torch
 from scipy import stats
@@ -7,6 +9,7 @@ from torch import nn
 
 import bnnkit as bk
 from bnnkit.mcmc import tuning
+from bnnkit.mcmc.integrator import Langevin
 from bnnkit.schedules import Cyclical
 from tests.architectures import example
 from tests.oracles import assert_gaussian, coefficients, linear_regression
@@ -54,6 +57,25 @@ def test_a_chain_that_blows_up_goes_back_with_a_smaller_step(monkeypatch):
     samples = bk.sgmcmc(bnn.float(), data, chains=50, schedule=Cyclical(24, 500), **QUIET)
     assert samples.settings["retries"] >= 2
     assert_gaussian(coefficients(samples.weights), mean, covariance, most_error=0.3)
+
+
+@pytest.mark.parametrize("lr", [None, 0.01])
+def test_noise_that_runs_away_after_the_burn_in_never_reaches_a_draw(lr, monkeypatch):
+    advance, thrown = Langevin.advance, []
+
+    def throw_once(self, *args):
+        values = advance(self, *args)
+        if self.steps > 1500 and not thrown:
+            thrown.append(self.position[0, -1].add_(100))  # The potential stays finite.
+        return values
+
+    monkeypatch.setattr(Langevin, "advance", throw_once)
+    bnn = bk.lift(nn.Linear(2, 1), likelihood=bk.likelihoods.Gaussian())
+    data, schedule = (torch.randn(50, 2), torch.randn(50)), Cyclical(10, 200)
+    with pytest.raises(bk.DivergenceError, match="noise") if lr else contextlib.nullcontext():
+        samples = bk.sgmcmc(bnn, data, schedule=schedule, lr=lr, **QUIET)
+        assert samples.settings["retries"] == 1
+        assert samples.weights["log_noise"].max() < 1
 
 
 def test_metropolis_refuses_a_potential_that_depends_on_the_batch():

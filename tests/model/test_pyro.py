@@ -75,6 +75,16 @@ def test_stock_nuts_finds_the_posterior(normal_mean):
     assert abs(draws.mean() - 2.4) < 4 * math.sqrt(0.2 / ess)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_stock_nuts_can_use_the_jit(normal_mean):
+    bnn, x, y = normal_mean
+    kernel = NUTS(bnn, jit_compile=True, ignore_jit_warnings=True)
+    kernel.setup(1, x, y)
+    for value in (0.5, -2.0):
+        weights = {"weight": torch.full((1, 1), value)}
+        torch.testing.assert_close(kernel.potential_fn(weights), -bnn.log_joint(weights, x, y))
+
+
 def test_stock_svi_finds_the_posterior(normal_mean):
     bnn, x, y = normal_mean
     guide = AutoNormal(bnn)

@@ -1,7 +1,6 @@
 """The pass over the training data, and whether it shows a trained net."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from bnnkit.data.batches import Batch, Minibatches
 from bnnkit.data.inputs import in_pieces
+from bnnkit.errors import warn
 from bnnkit.guides.gauss_newton.blocks import Block, Curvature
 from bnnkit.guides.gauss_newton.evidence import Evidence
 from bnnkit.guides.gauss_newton.fisher import Fisher, fisher_of, in_runs, on_logits
@@ -122,11 +122,10 @@ def warn_if_untrained(linear: Linearisation, batches: Minibatches, found: Survey
     )
     by_chance = 1 + found.evidence.effective_weights(1.0) / 2  # what fitting the noise gains
     if gain > by_chance + _UNTRAINED_GAIN * found.evidence.count:
-        warnings.warn(
+        warn(
             "The net looks untrained: on the training data it does little better than a constant, "
             "and its weights are far from an optimum. Laplace does not train. Lift a trained net, "
-            "or pass at=bk.train(bnn, data).",
-            stacklevel=3,
+            "or pass at=bk.train(bnn, data)."
         )
 
 
