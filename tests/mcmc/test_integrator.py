@@ -1,18 +1,23 @@
+import itertools
 import math
 
 import pytest
 import torch
 
+from bnnkit.engine.layout import Layout
 from bnnkit.mcmc.integrator import Langevin
 
 CHAINS = 40_000  # One draw from each, so the draws are independent.
 
 
-def on_a_gaussian(position, precision, **options):
+def on_a_gaussian(position, precision, decay, refresh=1):
     def add_gradient(out, batch, alpha):
         return out.add_(position, alpha=-alpha * precision)
 
-    return Langevin(position, add_gradient, torch.Generator().manual_seed(0), **options)
+    layout, generator = Layout({"w": torch.Size([1])}), torch.Generator().manual_seed(0)
+    chains = Langevin(position, layout, add_gradient, itertools.repeat(None), generator)
+    chains.decay, chains.refresh = decay, refresh
+    return chains
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.1])
@@ -22,8 +27,7 @@ def test_stationary_law_is_the_known_one(temperature, decay, refresh, h, mass):
     precision = 2.0
     chains = on_a_gaussian(torch.zeros(CHAINS, 1), precision, decay=decay, refresh=refresh)
     chains.set_mass(torch.tensor([mass]))
-    for _ in range(150):
-        chains.step(None, h, temperature)
+    chains.advance([h] * 150, temperature)
     variance = temperature / (precision * (1 - h**2 * precision / mass / 4))
     momentum = chains.whitened_momentum(-precision * chains.position)
     # Var z² = 2. Four standard errors are 2.8%, against a step-size bias of 5% and 22%.
@@ -39,7 +43,7 @@ def test_without_noise_it_is_sgd_with_momentum():
     weight = torch.ones(1, dtype=torch.float64, requires_grad=True)
     sgd = torch.optim.SGD([weight], lr=h**2 * (1 + decay) / 2, momentum=decay)
     for _ in range(30):
-        chains.step(None, h, 0.0)
+        chains.advance([h], 0.0)
         weight.grad = 2.0 * weight.detach()
         sgd.step()
     assert chains.position.item() == pytest.approx(weight.item(), rel=1e-10)
