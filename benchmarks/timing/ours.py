@@ -130,6 +130,7 @@ def _slope(run: Callable[[int], bk.Posterior], problem: Problem, turns: Turns) -
 
     first = call(1)
     extra, wanted = 1, 2 * turns.effort.seconds  # A difference is noisier than a plain time.
+    wanted *= len(os.sched_getaffinity(0)) ** 2  # and noisier still where threads share the work
     while (cost := cost_of(extra)) < wanted / 4 or (cost := min(cost, cost_of(extra))) < wanted / 4:
         extra *= 4  # A cost is taken twice, so that one hiccup cannot end the search.
     extra = math.ceil(extra * wanted / cost)
