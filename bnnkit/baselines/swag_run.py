@@ -19,7 +19,7 @@ from bnnkit.engine.runtime import Device
 from bnnkit.engine.stopping import until_stopped
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
-from bnnkit.model import BNN
+from bnnkit.model.bnn import BNN, with_fixed_gains
 from bnnkit.posterior.starts import Init, describe_init, starting_points
 from bnnkit.schedules import Constant, Step
 
@@ -83,7 +83,7 @@ def swag(
     recipe = Recipe(optimizer or ("adam" if lr is None else "sgd"), lr, momentum, prior_weight)
     saved = Checkpoint(checkpoint, "swag")
     with start_run(
-        bnn,
+        with_fixed_gains(bnn, "SWAG"),
         data,
         batch_size=batch_size,
         seed=saved.seed(seed),

@@ -18,7 +18,7 @@ from bnnkit.engine.run import BatchSize, Compile, Precision, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
-from bnnkit.model import BNN
+from bnnkit.model.bnn import BNN, with_fixed_gains
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points
 from bnnkit.schedules import Step
@@ -103,7 +103,7 @@ def train(
     check_choice("anneal", anneal, (True, False))
     saved = Checkpoint(checkpoint, "train")
     with start_run(
-        bnn,
+        with_fixed_gains(bnn, "bk.train"),
         data,
         batch_size=batch_size,
         seed=saved.seed(seed),

@@ -7,17 +7,28 @@ from torch import Tensor
 
 from bnnkit.data.batches import Batch
 from bnnkit.engine.dense import find_kernel
+from bnnkit.engine.gains import Stretch
 from bnnkit.engine.gradient import Gradient
 from bnnkit.engine.run import Run
+from bnnkit.model.gains import gain_names
 from bnnkit.model.network import Mode
 from bnnkit.model.site import Site
 
 
 class JointGradient:
-    """∇ of (N / B) Σ log p(y | x, w) + log p(w) at `position`, a [chains, weights] buffer."""
+    """∇ of (N / B) Σ log p(y | x, w) + log p(w) at `position`, a [chains, weights] buffer.
+
+    Under a hierarchical prior the position is z, the weights without their gains. In w, a gain is
+    pinned by all the weights that it scales, and at a temperature below 1 it would collapse.
+    """
 
     def __init__(self, run: Run, position: Tensor, mode: Mode = "sample", steps: int = 0) -> None:
         """`steps` is the length of the run, which decides whether compiling will repay."""
+        self.prior = PriorGradient(list(run.bnn.sites.values()), position)
+        self._stretch = None
+        if gain_names(run.bnn.sites):
+            self._stretch = Stretch(run.bnn.sites, position, 1)
+            position = self._stretch.values
         self.likelihood = find_kernel(run, position, mode, steps) or Gradient(
             lambda weights, batch: run.bnn.log_likelihood(weights, batch[0], batch[1], mode),
             run.layout,
@@ -26,13 +37,18 @@ class JointGradient:
             steps=steps,
             row_parts=2,
         )
-        self.prior = PriorGradient(list(run.bnn.sites.values()), position)
         self._num_rows = run.num_rows
 
     def add_to(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:
         """Add `alpha` times the gradient to `out`, and return the batch's own log-likelihoods."""
         self.prior.add_to(out, alpha)
-        return self.likelihood.add_to(out, batch, alpha * self._num_rows / batch.y.shape[1])
+        alpha *= self._num_rows / batch.y.shape[1]
+        if self._stretch is None:
+            return self.likelihood.add_to(out, batch, alpha)
+        self._stretch.update()
+        values = self.likelihood.add_to(self._stretch.gradient, batch, alpha)
+        self._stretch.add_gradient(out)
+        return values
 
 
 class PriorGradient:

@@ -1,5 +1,6 @@
 """Named tensors side by side in one flat buffer."""
 
+import itertools
 from collections.abc import Mapping
 
 import torch
@@ -18,6 +19,11 @@ class Layout:
         """Each tensor as a view, so that writing to it writes to `flat`."""
         parts = zip(self.shapes.items(), flat.split(self.sizes, dim=-1), strict=True)
         return {name: part.view((*flat.shape[:-1], *shape)) for (name, shape), part in parts}
+
+    def spans(self) -> dict[str, slice]:
+        """Where each tensor lies."""
+        ends = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        return {name: slice(*pair) for name, pair in zip(self.shapes, ends, strict=True)}
 
     def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
         parts = []

@@ -24,6 +24,7 @@ from bnnkit.engine.runtime import (
 )
 from bnnkit.model.binding import bind
 from bnnkit.model.bnn import BNN, check_bnn
+from bnnkit.model.gains import gain_names, with_gains
 from bnnkit.model.layers import CONVOLUTIONS
 from bnnkit.model.network import Weights
 
@@ -68,6 +69,12 @@ class Run:
         return self.layout.flatten(
             {name: s.loc + s.start_std * self.randn(count, *s.shape) for name, s in sites}
         )
+
+    def with_gains(self, flat: Tensor, power: int = 1) -> Tensor:
+        """From the sampler's position to the weights or, with `power` -1, back."""
+        if not gain_names(self.bnn.sites):
+            return flat
+        return self.layout.flatten(with_gains(self.bnn.sites, self.layout.views(flat), power))
 
     def statistics(self, weights: Weights) -> dict[str, Tensor]:
         """The running statistics of the norm layers for one draw, from training batches."""

@@ -12,7 +12,7 @@ from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.guides.rank_one import Objective
 from bnnkit.guides.rank_one_mixture import OBJECTIVES
-from bnnkit.model.bnn import BNN, check_bnn
+from bnnkit.model.bnn import BNN, check_bnn, with_fixed_gains
 
 _RANK = 10
 _FACTOR_PRIOR = priors.Gaussian()
@@ -72,7 +72,7 @@ def rank1(
         >>> cauchy = bk.priors.StudentT(df=1, scale=0.1)
         >>> fit = bk.svi(bk.guides.rank1(bnn, prior=cauchy), (x, y), seed=0)
     """
-    check_bnn(bnn)
+    bnn = with_fixed_gains(bnn, "A rank-1 guide")
     components = check_count("components", components)
     check_choice("objective", objective, OBJECTIVES)
     if type(prior) not in _FACTOR_PRIORS:

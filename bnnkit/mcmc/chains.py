@@ -23,6 +23,7 @@ from bnnkit.mcmc.metropolis import Metropolis
 from bnnkit.mcmc.recording import Recorder
 from bnnkit.mcmc.tuning import Tuner
 from bnnkit.model.bnn import NOISE
+from bnnkit.model.gains import independent_log_prior
 from bnnkit.schedules import Cyclical, Schedule, Step
 
 _MOST_RETRIES = 8
@@ -223,7 +224,7 @@ class Chains:
         if step.keep:
             record = self.recorder.record()
             self._watch.require(record["potential"].isfinite(), "its potential is not finite")
-            self.store.add(self._langevin.position)
+            self.store.add(self._run.with_gains(self._langevin.position))
         if self._metropolis is not None and (step.keep or step.burning_in):
             rate = self._metropolis.take_rate()
             if step.keep:
@@ -268,7 +269,7 @@ class Chains:
         position = langevin.position
         value = langevin.add_gradient(torch.zeros_like(position), next(langevin.batches), 1.0)
         self._watch.require(value.isfinite(), "its log-likelihood is not finite at the start")
-        log_prior = run.bnn.log_prior(run.layout.views(position))
+        log_prior = independent_log_prior(run.bnn.sites, run.layout.views(position))
         potential = value.abs() * run.batches.per_epoch + log_prior.abs()
         return potential + position.shape[1] * max(1.0, self._plan.temperature)
 

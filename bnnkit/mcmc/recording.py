@@ -7,6 +7,7 @@ from torch import Tensor
 
 from bnnkit.engine.run import Run
 from bnnkit.mcmc.integrator import Langevin
+from bnnkit.model.gains import independent_log_prior
 
 _FEWEST_FOR_CONTROL = 20
 _NOISE_DIRECTIONS = 4
@@ -20,7 +21,8 @@ def evaluate_fully(run: Run, chains: Langevin) -> tuple[Tensor, Tensor, Tensor]:
     log_likelihood = position.new_zeros(len(position), dtype=torch.float64)
     for batch in run.batches.epoch(len(position)):
         log_likelihood += chains.add_gradient(gradient, batch, batch.y.shape[1] / run.num_rows)
-    return log_likelihood, run.bnn.log_prior(run.layout.views(position)).double(), gradient
+    log_prior = independent_log_prior(run.bnn.sites, run.layout.views(position))
+    return log_likelihood, log_prior.double(), gradient
 
 
 class Recorder:

@@ -107,6 +107,7 @@ def sgmcmc(
         position = starting_points(run, init, chains)
         if isinstance(init, str):
             fit_noise(run, position)
+        position = run.with_gains(position, -1)
         options = {"chains": chains, **vars(plan), "init": describe_init(init)}
         saved.begin(run, options, start=None if init == "fresh" else position)
         gradient = JointGradient(run, position, steps=total)

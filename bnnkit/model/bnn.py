@@ -15,9 +15,11 @@ from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.likelihoods.regression import Gaussian
 from bnnkit.model.conversion import Conversion, find_conversion
+from bnnkit.model.gains import gain_names, log_prior
 from bnnkit.model.network import Mode, Network, Weights
 from bnnkit.model.site import Site
 from bnnkit.priors import Gaussian as GaussianPrior
+from bnnkit.priors.hierarchical import base_of
 
 NOISE = "log_noise"
 
@@ -38,7 +40,7 @@ class BNN(PyroModule):
 
     Attributes:
         sites: The random tensors, under their names in `net.named_parameters()`. Inferred noise
-            is one more, "log_noise".
+            is one more, "log_noise", and so is each hierarchical prior's "<name>.log_gain".
     """
 
     def __init__(
@@ -64,6 +66,12 @@ class BNN(PyroModule):
         return next(iter(self.sites.values())).loc.dtype
 
     @property
+    def net_sites(self) -> dict[str, Site]:
+        """The sites that are tensors of the net: all but inferred noise and gains."""
+        others = {NOISE, *gain_names(self.sites).values()}
+        return {name: site for name, site in self.sites.items() if name not in others}
+
+    @property
     def fixed(self) -> list[str]:
         """The names of the parameters that are not random."""
         return [name for name, _ in self.net.named_parameters() if name not in self.sites]
@@ -78,7 +86,11 @@ class BNN(PyroModule):
                 "In Pyro, random BatchNorm layers use the statistics of the rows given, not those "
                 "of the training data. To predict new rows, use posterior.predict(x)."
             )
-        weights = {name: pyro.sample(name, s.distribution()) for name, s in self.sites.items()}
+        gains = gain_names(self.sites)
+        weights: dict[str, Tensor] = {}
+        for name in sorted(self.sites, key=lambda name: name not in gains.values()):
+            log_gain = weights[gains[name]] if name in gains else None
+            weights[name] = pyro.sample(name, self.sites[name].distribution(log_gain))
         return self.observe(weights, x, y, num_data=num_data)
 
     def observe(self, weights: Weights, x: Any, y: Any, *, num_data: int | None) -> Tensor:
@@ -104,16 +116,16 @@ class BNN(PyroModule):
     def log_prior(self, weights: Weights) -> Tensor:
         """log p(w). Leading dimensions, such as [chains, draws], are kept."""
         self.check_names(weights)
-        return torch.stack([s.log_prob(weights[name]) for name, s in self.sites.items()]).sum(0)
+        return log_prior(self.sites, weights)
 
     def log_joint(self, weights: Weights, x: Any, y: Any, *, num_data: int | None = None) -> Tensor:
         """log p(w) + (num_data / rows) Σ log p(y | x, w), for one draw of the weights."""
-        log_prior = self.log_prior(weights)
+        prior = self.log_prior(weights)
         outputs = self._outputs(weights, self._inputs(x))
         terms = self.likelihood.log_prob(
             outputs, self.targets(y, outputs.shape), weights.get(NOISE)
         )
-        return log_prior + _scale(num_data, len(outputs)) * terms.sum()
+        return prior + _scale(num_data, len(outputs)) * terms.sum()
 
     def log_likelihood(
         self, weights: Weights, x: Inputs, y: Tensor, mode: Mode = "sample"
@@ -133,7 +145,7 @@ class BNN(PyroModule):
         return find_conversion(lambda x: self.network(weights, x), x, self.device, self.dtype)
 
     def net_weights(self) -> dict[str, Tensor]:
-        """The lifted net's own values at the sites. Inferred noise is at its prior's centre."""
+        """The lifted net's own values at the sites. Noise and gains are at their centres."""
         own = dict(self.net.named_parameters())
         return {
             name: own.get(name, site.loc).detach().expand(site.shape)
@@ -221,6 +233,20 @@ def check_bnn(bnn: object) -> None:
         raise TypeError(
             f"Expected a lifted model, got {type(bnn).__name__}. Pass bk.lift(net, ...)."
         )
+
+
+def with_fixed_gains(bnn: BNN, method: str) -> BNN:
+    """The model for a method that seeks a mode, at which each inferred gain would be near zero."""
+    check_bnn(bnn)
+    gains = gain_names(bnn.sites).values()
+    if not gains:
+        return bnn
+    warn(
+        f"{method} cannot infer the gains of a Hierarchical prior, so it uses the base prior. "
+        "Lift with that, or use bk.sgmcmc or a mean-field or low-rank guide."
+    )
+    kept = {n: replace(s, prior=base_of(s.prior)) for n, s in bnn.sites.items() if n not in gains}
+    return BNN(bnn.network, kept, bnn.likelihood, bnn.schema)
 
 
 def _scale(num_data: int | None, rows: int) -> float:

@@ -13,10 +13,12 @@ from bnnkit.data.arrays import check_finite
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.model.bnn import BNN, NOISE, Schema, noise_site
+from bnnkit.model.gains import gain_sites
 from bnnkit.model.layers import last_width, role_of
 from bnnkit.model.network import Network, copy_of
 from bnnkit.model.site import Site
 from bnnkit.priors import Prior
+from bnnkit.priors.hierarchical import base_of
 
 Rules = Mapping[Any, Prior | None]
 
@@ -48,8 +50,8 @@ def lift(
     rules = prior if isinstance(prior, Mapping) else {"*": prior}
     module = copy_of(net)
     sites = {name: site_of(module, name, given) for name, given in _assign(module, rules).items()}
-    for given in rules.values():
-        if isinstance(given, priors.Matern) and not any(
+    for given in filter(None, rules.values()):
+        if isinstance(base_of(given), priors.Matern) and not any(
             site.prior == given.for_tensor(tuple(site.shape[2:])) for site in sites.values()
         ):
             raise ValueError(
@@ -69,6 +71,7 @@ def assemble(module: nn.Module, sites: dict[str, Site], likelihood: Likelihood) 
             layer.use_nested_tensor = False  # they warn, and zero the padding only in prediction
     padding = {name: s.padding_row for name, s in sites.items() if s.padding_row is not None}
     network = Network(module, sites, padding)
+    sites = sites | gain_sites(sites)
     if isinstance(likelihood, likelihoods.Gaussian) and likelihood.std is None:
         # Without standardize the number of columns is a guess, which each method corrects by y.
         known = likelihood.standardize is not None

@@ -42,8 +42,12 @@ class Site:
     def sample(self, leading: tuple[int, ...] = ()) -> Tensor:
         return self.loc + self.std * self.prior.sample(self.loc.new_empty((*leading, *self.shape)))
 
-    def distribution(self) -> TorchDistribution:
-        return _SitePrior(self)
+    def stretched(self, value: Tensor, log_gain: Tensor) -> Tensor:
+        """`value`, exp(`log_gain`) times as far from `loc`. Leading dimensions are kept."""
+        return self.loc + log_gain.exp()[(..., *[None] * len(self.shape))] * (value - self.loc)
+
+    def distribution(self, log_gain: Tensor | None = None) -> TorchDistribution:
+        return _SitePrior(self, log_gain, () if log_gain is None else log_gain.shape)
 
     def __repr__(self) -> str:
         return f"Site({self.name!r}, {tuple(self.shape)}, {self.prior}, std={self.std:.3g})"
@@ -55,8 +59,8 @@ class _SitePrior(TorchDistribution):
     arg_constraints: ClassVar[dict[str, Any]] = {}
     has_rsample = True
 
-    def __init__(self, site: Site, batch_shape: tuple[int, ...] = ()) -> None:
-        self.site = site
+    def __init__(self, site: Site, log_gain: Tensor | None, batch_shape: tuple[int, ...]) -> None:
+        self.site, self.log_gain = site, log_gain
         super().__init__(torch.Size(batch_shape), site.shape, validate_args=False)
 
     @property
@@ -68,13 +72,17 @@ class _SitePrior(TorchDistribution):
         return self.site.loc.expand(self.shape())
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "_SitePrior":
-        return _SitePrior(self.site, batch_shape)
+        return _SitePrior(self.site, self.log_gain, batch_shape)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        return self.site.sample((*sample_shape, *self.batch_shape))
+        value = self.site.sample((*sample_shape, *self.batch_shape))
+        return value if self.log_gain is None else self.site.stretched(value, self.log_gain)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.site.log_prob(value.expand(torch.broadcast_shapes(value.shape, self.shape())))
+        site, value = self.site, value.expand(torch.broadcast_shapes(value.shape, self.shape()))
+        if self.log_gain is None:
+            return site.log_prob(value)
+        return site.log_prob(site.stretched(value, -self.log_gain)) - site.size * self.log_gain
 
     def __repr__(self) -> str:
         return repr(self.site)

@@ -31,7 +31,7 @@ def predicted_vs_observed(
 
         bk.plots.predicted_vs_observed(samples.predict(x_test), y_test)
     """
-    columns, name = _pick(prediction, target)
+    columns, name = pick_target(prediction, target)
     targets = real_targets(y, tuple(prediction.mean.shape), prediction.columns)
     observed, mean, low, high = (
         _values(t, columns) for t in (targets, prediction.mean, *prediction.interval(level))
@@ -80,12 +80,8 @@ def bands(
 
         bk.plots.bands(samples.predict(grid), grid, data=(x_train, y_train))
     """
-    columns, name = _pick(prediction, target)
-    if len(columns) > 1:
-        raise ValueError(f"There are {len(columns)} targets. Pick one, as in target=0.")
-    position = _one_input(x, "x")
-    if len(position) != len(prediction):
-        raise ValueError(f"x has {len(position)} rows and the prediction has {len(prediction)}.")
+    columns, name = pick_target(prediction, target)
+    position = along_input(prediction, x, columns)
     order = position.argsort()
     ax = axes(ax)
     for noise, alpha, what in ((True, 0.15, "a new y"), (False, 0.35, "the function")):
@@ -103,7 +99,7 @@ def bands(
     return ax
 
 
-def _pick(prediction: Prediction, target: Any) -> tuple[Sequence[int], str]:
+def pick_target(prediction: Prediction, target: Any) -> tuple[Sequence[int], str]:
     """The positions of the targets to draw, and their name if there is just one."""
     if not isinstance(prediction, RegressionPrediction):
         raise TypeError(
@@ -119,6 +115,16 @@ def _pick(prediction: Prediction, target: Any) -> tuple[Sequence[int], str]:
     elif target is not None:
         raise ValueError(f"target must be one of {listed(names or positions)}, got {target!r}.")
     return positions, literal(names[positions[0]]) if names and len(positions) == 1 else ""
+
+
+def along_input(prediction: Prediction, x: object, columns: Sequence[int]) -> np.ndarray:
+    """Where each row lies, in a plot of one target along one input."""
+    if len(columns) > 1:
+        raise ValueError(f"There are {len(columns)} targets. Pick one, as in target=0.")
+    position = _one_input(x, "x")
+    if len(position) != len(prediction):
+        raise ValueError(f"x has {len(position)} rows and the prediction has {len(prediction)}.")
+    return position
 
 
 def _values(tensor: Tensor, columns: Sequence[int]) -> np.ndarray:

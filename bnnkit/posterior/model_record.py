@@ -24,12 +24,11 @@ def record_model(bnn: BNN) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if example is not None and (outputs := _outputs_for(bnn, example)) is not None:
         tensors["example_outputs"] = outputs
         tensors |= nest("example", example) if isinstance(example, dict) else {"example": example}
-    sites = {name: site for name, site in bnn.sites.items() if name != NOISE}
     return tensors, {
         "layers": _layers_of(bnn.net),
         "sites": {
             name: {"prior": record_value("prior", site.prior), "std": site.std}
-            for name, site in sites.items()
+            for name, site in bnn.net_sites.items()
         },
         "likelihood": record_value("likelihood", bnn.likelihood),
         "noise_columns": bnn.sites[NOISE].size if NOISE in bnn.sites else None,
@@ -64,6 +63,9 @@ def restore_model(net: nn.Module, tensors: dict[str, Tensor], record: dict[str, 
 def record_value(family: str, value: Any) -> dict[str, Any]:
     """A prior or a likelihood as JSON. Of a user's own class, only the name is kept."""
     name = type(value).__name__
+    if type(value) is priors.Hierarchical:
+        options = {"base": record_value(family, value.base), "log_gain_std": value.log_gain_std}
+        return {"type": name, "options": options}
     if getattr(_FAMILIES[family], name, None) is not type(value):
         return {"custom": name}
     return {"type": name, "options": dataclasses.asdict(value)}
@@ -78,6 +80,8 @@ def restore_value(family: str, record: dict[str, Any]) -> Any:
     if record["type"] not in _FAMILIES[family].__all__:
         raise ValueError(f"The file has the unknown {family} {record['type']!r}. Upgrade bnnkit.")
     options = dict(record["options"])
+    if "base" in options:
+        options["base"] = restore_value(family, options["base"])
     if options.get("standardize"):
         options["standardize"] = Scaling(**{k: tuple(v) for k, v in options["standardize"].items()})
     return getattr(_FAMILIES[family], record["type"])(**options)
@@ -123,16 +127,23 @@ def _holding(net: nn.Module, stored: dict[str, Tensor], layers: dict[str, str]) 
 def _check_same_model(bnn: BNN, record: dict[str, Any]) -> None:
     stored = {name: ("prior", site["prior"]) for name, site in record["sites"].items()}
     stored["the likelihood"] = ("likelihood", record["likelihood"])
-    own: dict[str, Any] = {name: site.prior for name, site in bnn.sites.items() if name != NOISE}
+    own: dict[str, Any] = {name: site.prior for name, site in bnn.net_sites.items()}
     own["the likelihood"] = bnn.likelihood
     differences = []
     for name in stored | own:
-        was, now = "fixed", own.get(name, "fixed")
-        if name in stored:
-            was = stored[name][1].get("custom") or restore_value(*stored[name])
-        if was not in (now, type(now).__name__):
+        was = _comparable(*stored[name]) if name in stored else "fixed"
+        family = "likelihood" if name == "the likelihood" else "prior"
+        now = _comparable(family, record_value(family, own[name])) if name in own else "fixed"
+        if was != now:
             differences.append(f"{name} is {was} in the file and {now} in the model")
     _refuse(differences, "Pass the plain net, to take these from the file.")
+
+
+def _comparable(family: str, record: dict[str, Any]) -> Any:
+    """The value itself or, where a user's own class is in it, its description."""
+    if base := record.get("options", {}).get("base"):
+        return f"Hierarchical({_comparable(family, base)}, {record['options']['log_gain_std']})"
+    return record.get("custom") or restore_value(family, record)
 
 
 def _outputs_for(bnn: BNN, example: Inputs) -> Tensor | None:

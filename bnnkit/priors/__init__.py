@@ -1,7 +1,8 @@
 """Priors over a net's weights. Each is a value: it prints, compares and needs no net."""
 
 from bnnkit.priors.base import Prior
+from bnnkit.priors.hierarchical import Hierarchical
 from bnnkit.priors.independent import Gaussian, Laplace, StudentT
 from bnnkit.priors.matern import Matern
 
-__all__ = ["Gaussian", "Laplace", "Matern", "Prior", "StudentT"]
+__all__ = ["Gaussian", "Hierarchical", "Laplace", "Matern", "Prior", "StudentT"]

@@ -16,6 +16,7 @@ from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.guides.rank_one_mixture import OBJECTIVES
 from bnnkit.model.bnn import BNN
+from bnnkit.model.gains import gain_names
 from bnnkit.model.site import Site
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.model_record import restore_value
@@ -100,12 +101,16 @@ class VariationalFit(Samples):
             >>> assert not fit.collapsed()
         """
         ends = [self._family.latent_moments(each) for each in self._parameters[:, -1]]
+        gains = gain_names(self.bnn.sites)
         return [
             name
             for name, site in self.bnn.sites.items()
             if len(site.shape) > 1
             and site.prior.center != "net"
-            and any(_is_at_prior(site, mean[name], variance.get(name)) for mean, variance in ends)
+            and any(
+                _is_at_prior(site, mean[name], variance.get(name), mean.get(gains.get(name, "")))
+                for mean, variance in ends
+            )
         ]
 
     def predict(self, x: Any, *, draws: int | None = None, seed: int | None = None) -> Prediction:
@@ -206,12 +211,15 @@ class StoredDraws(VariationalFit):
     _draws = Samples._draws
 
 
-def _is_at_prior(site: Site, mean: Tensor, variance: Tensor | None) -> bool:
+def _is_at_prior(
+    site: Site, mean: Tensor, variance: Tensor | None, log_gain: Tensor | None
+) -> bool:
     distance = (mean - site.loc).abs()
+    std = site.std if log_gain is None else site.std * log_gain.exp()
     if variance is None:
-        return bool(distance.max() < _VANISHED_POINT * site.std)
+        return bool(distance.max() < _VANISHED_POINT * std)
     spread = variance.sqrt()
-    return bool((distance < spread).all() and spread.min() > _PRIOR_LIKE_SPREAD * site.std)
+    return bool((distance < spread).all() and spread.min() > _PRIOR_LIKE_SPREAD * std)
 
 
 def restore_family(bnn: BNN, options: dict[str, Any]) -> Family:

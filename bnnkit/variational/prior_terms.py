@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from bnnkit import priors
+from bnnkit.engine.gains import Stretch
 from bnnkit.engine.joint import PriorGradient
 from bnnkit.engine.layout import Layout
+from bnnkit.model.gains import gain_names, log_prior
 from bnnkit.model.site import Site
 
 
@@ -28,6 +30,27 @@ class AtPoint:
 
     def add_gradient(self, out: Tensor, alpha: float) -> None:
         self._score.add_to(out, alpha)
+
+
+class WithGains(AtPoint):
+    """log p at `point` for all sites of a model with hierarchical priors."""
+
+    def __init__(self, sites: list[Site], point: Tensor) -> None:
+        self._by_name = {site.name: site for site in sites}
+        self._stretch = Stretch(self._by_name, point, -1)
+        super().__init__(sites, self._stretch.values)
+        self._weights = self._layout.views(point)
+        sizes = {gain: self._by_name[name].size for name, gain in gain_names(self._by_name).items()}
+        self._volume = self._layout.spread(point.new_tensor([sizes.get(s.name, 0) for s in sites]))
+
+    def value(self, variance: Tensor | None = None) -> Tensor:
+        return log_prior(self._by_name, self._weights).double()
+
+    def add_gradient(self, out: Tensor, alpha: float) -> None:
+        self._stretch.update()
+        super().add_gradient(self._stretch.gradient, alpha)
+        self._stretch.add_gradient(out)
+        out.sub_(self._volume, alpha=alpha)
 
 
 class ClosedForm(AtPoint, ABC):
@@ -85,6 +108,9 @@ def prior_terms(
     sites: list[Site], mean: Tensor, draw: Tensor, *, is_diagonal: bool
 ) -> Iterator[tuple[slice, AtPoint]]:
     """Terms that cover `sites`, each with its span of the [chains, size] buffers."""
+    if gain_names({site.name: site for site in sites}):
+        yield slice(None), WithGains(sites, draw)
+        return
     # By exact type, as a user's subclass may have another density.
     kinds: dict[type, type[AtPoint]] = {priors.Gaussian: Quadratic, priors.Laplace: Folded}
     if is_diagonal:

@@ -17,7 +17,7 @@ from bnnkit.guides.gauss_newton.survey import survey, warn_if_untrained
 from bnnkit.guides.gauss_newton.tuning import Tuned, adjusted, by_validation
 from bnnkit.likelihoods.classification import Classification
 from bnnkit.model.binding import bind
-from bnnkit.model.bnn import BNN, NOISE, check_bnn
+from bnnkit.model.bnn import BNN, NOISE, with_fixed_gains
 from bnnkit.posterior.base import Draw
 from bnnkit.posterior.samples import Samples
 
@@ -68,7 +68,7 @@ def laplace(
         >>> posterior = bk.guides.laplace(bk.lift(trained_net), (x, y))
         >>> bk.evaluate(posterior.predict(x_test), y_test)
     """
-    check_bnn(bnn)
+    bnn = with_fixed_gains(bnn, "Laplace")
     on_logits(bnn.likelihood)
     check_choice("structure", structure, ("diag", "kron", "full"))
     check_choice("link", link, ("mc", "probit"))
