@@ -4,21 +4,28 @@ from bnnkit.plots.classification import accuracy_coverage, reliability
 from bnnkit.plots.convergence import ess, ranks, rhat, temperatures, traces
 from bnnkit.plots.cycle import cycle_profile
 from bnnkit.plots.inspection import calibration_matrix, most_uncertain
+from bnnkit.plots.prior import prior_predictive
 from bnnkit.plots.regression import bands, predicted_vs_observed
 from bnnkit.plots.variational import elbo
+from bnnkit.plots.weights import degrees_of_freedom, weight_covariance, weight_histogram, weight_qq
 
 __all__ = [
     "accuracy_coverage",
     "bands",
     "calibration_matrix",
     "cycle_profile",
+    "degrees_of_freedom",
     "elbo",
     "ess",
     "most_uncertain",
     "predicted_vs_observed",
+    "prior_predictive",
     "ranks",
     "reliability",
     "rhat",
     "temperatures",
     "traces",
+    "weight_covariance",
+    "weight_histogram",
+    "weight_qq",
 ]
