@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from bnnkit.data.inputs import Inputs, map_inputs, named_inputs
+from bnnkit.data.inputs import Inputs, in_pieces, map_inputs, named_inputs
 from bnnkit.data.sources import LazyRows
 
 Augment = Callable[[Any, torch.Generator], Any]
@@ -21,6 +21,10 @@ class Batch(NamedTuple):
 class Rows(Protocol):
     """Rows that are ready for the net: checked, converted and on its device."""
 
+    @property
+    def need_company(self) -> bool:
+        """Whether the net cannot be fitted to one row alone, as with BatchNorm."""
+
     def __len__(self) -> int: ...
 
     def read(self, plan: Sequence[Tensor]) -> Iterator[Batch]:
@@ -31,6 +35,7 @@ class Rows(Protocol):
 class ArrayRows:
     x: Inputs
     y: Tensor
+    need_company: bool = False
 
     def __len__(self) -> int:
         return len(self.y)
@@ -47,6 +52,7 @@ class ArrayRows:
 class DatasetRows:
     source: LazyRows
     encode: Callable[[Inputs, Any], Batch]
+    need_company: bool = False
 
     def __len__(self) -> int:
         return len(self.source.rows)
@@ -60,7 +66,7 @@ class Minibatches:
     """Splits each epoch into batches of nearly equal size, at most `batch_size`.
 
     A short last batch would be scaled up by N / B like the rest, and its noisy gradient would
-    heat the chain.
+    heat the chain. A row that would be left alone under BatchNorm joins another batch.
     """
 
     rows: Rows
@@ -70,7 +76,10 @@ class Minibatches:
 
     @property
     def per_epoch(self) -> int:
-        return -(-len(self.rows) // self.batch_size)
+        count = -(-len(self.rows) // self.batch_size)
+        if self.rows.need_company and self.batch_size > 1:
+            return min(count, max(1, len(self.rows) // 2))
+        return count
 
     def epoch(self, chains: int) -> Iterator[Batch]:
         """Batches shaped [chains, rows, ...], which show each row to each chain once."""
@@ -103,7 +112,19 @@ class Minibatches:
         rows = torch.arange(len(self.rows), device=self.generator.device)
         return self.rows.read(rows.tensor_split(self.per_epoch))
 
+    def in_bounded_pieces(self) -> Iterator[Batch]:
+        """As `in_order`, in runs of rows whose activations take bounded memory."""
+        for batch, y in self.in_order():
+            for rows, x in in_pieces(batch):
+                yield Batch(x, y[rows])
+
     def _order(self) -> Tensor:
+        if self.rows.need_company and self.batch_size == 1:
+            fix = "Pass more rows" if len(self.rows) == 1 else "Raise batch_size"
+            raise ValueError(
+                "Each batch holds one row, but BatchNorm needs at least two to take its "
+                f"statistics from. {fix}, keep the norm layers fixed, or use LayerNorm."
+            )
         device = self.generator.device
         if self.per_epoch == 1:
             return torch.arange(len(self.rows), device=device)

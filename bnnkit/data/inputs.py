@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from bnnkit.data.arrays import as_tensor, check_finite, in_column_order
 
@@ -21,6 +22,11 @@ def as_inputs(x: Any, columns: tuple[str, ...] | None = None) -> Inputs:
         raise TypeError(
             f"x is a tuple of {len(x)} arrays. Pass the inputs alone, and several inputs as a "
             "dict, {argument name: array}."
+        )
+    if isinstance(x, DataLoader | Dataset):
+        raise TypeError(
+            f"x is a {type(x).__name__}. Pass the inputs alone, as an array or one batch at a "
+            "time. bk.diagnose(posterior, data).metrics scores a whole Dataset or DataLoader."
         )
     inputs: Inputs
     if isinstance(x, Mapping):

@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import listed
-from bnnkit.data.arrays import as_tensor, check_finite, in_column_order, is_reordered
+from bnnkit.data.arrays import as_tensor, check_finite, in_column_order, is_pandas, is_reordered
 from bnnkit.errors import warn
 
 Classes = tuple[Any, ...]
 
 
-def find_classes(y: Any, num_classes: int) -> Classes | None:
+def find_classes(y: Any, shape: Sequence[int], num_classes: int) -> Classes | None:
     """The labels in the order of the net's outputs, or None where they are indices already."""
     if isinstance(y, Tensor):
-        return None
-    if getattr(y, "ndim", 1) == 2 and hasattr(y, "iloc") and y.shape[1] == 1:
+        return _numbered_otherwise(y.unique().tolist(), num_classes)
+    if columns := _class_columns(y, shape):
+        are_names = len(columns) == num_classes and set(columns) != set(range(num_classes))
+        return _checked_labels(columns) if are_names else None
+    if getattr(y, "ndim", 1) == 2 and is_pandas(y) and y.shape[1] == 1:
         y = y.iloc[:, 0]
     labels = np.asarray(y).ravel().tolist()
     categories = getattr(getattr(y, "dtype", None), "categories", None)
@@ -30,25 +33,23 @@ def find_classes(y: Any, num_classes: int) -> Classes | None:
     else:
         classes = sorted({str(label) for label in labels if isinstance(label, str)})
         if not classes:
-            return None
+            return _numbered_otherwise(labels, num_classes)
     if len(classes) != num_classes:
         raise ValueError(
             f"y has {len(classes)} classes ({listed(classes)}), but the net has outputs for "
             f"{num_classes}. Change the net, or pass a pandas Categorical with one category "
             "per output."
         )
-    if not all(isinstance(label, str | int | float) for label in classes):
-        raise TypeError(
-            f"Class labels must be text or numbers, got {classes[0]!r}. "
-            "Convert the categories with y.cat.rename_categories(str)."
-        )
-    return tuple(classes)
+    return _checked_labels(classes)
 
 
 def class_indices(
     y: Any, shape: Sequence[int], num_classes: int, classes: Classes | None = None
 ) -> Tensor:
     """Labels as int64 indices on the CPU. `classes` holds the labels that the indices stand for."""
+    columns = _class_columns(y, shape)
+    if columns and (classes or set(columns) <= set(range(num_classes))):
+        y = np.array(columns, dtype=object)[_from_one_hot(as_tensor(y, "y")).numpy()]
     labels = _look_up(y, len(shape), classes).cpu()
     check_finite(labels, "y")
     if num_classes > 1 and labels.shape == (*shape, num_classes):
@@ -81,6 +82,32 @@ def warn_if_reordered(index: Any, y: Any) -> None:
             "by position. Pass y.loc[x.index] to match by label, or y.to_numpy() if the order is "
             "right."
         )
+
+
+def _numbered_otherwise(labels: list[Any], num_classes: int) -> Classes | None:
+    """1 to K, or -1 and 1, if all of them occur. Other numbers may mark rows with no label."""
+    found = {label for label in labels if isinstance(label, int | float)}
+    for classes in (tuple(range(1, num_classes + 1)), (-1, 1)):
+        if len(classes) == num_classes and found == set(classes):
+            return classes
+    return None
+
+
+def _class_columns(y: Any, shape: Sequence[int]) -> Classes | None:
+    """The names of the columns of one-hot rows, as from `pandas.get_dummies`."""
+    if not is_pandas(y) or y.ndim != 2 or y.shape[1] < 2 or len(shape) != 1:
+        return None
+    columns = tuple(y.columns.tolist())
+    return None if columns == tuple(range(len(columns))) else columns
+
+
+def _checked_labels(classes: Sequence[Any]) -> Classes:
+    if not all(isinstance(label, str | int | float) for label in classes):
+        raise TypeError(
+            f"Class labels must be text or numbers, got {classes[0]!r}. "
+            "Convert them to text, as with y.cat.rename_categories(str)."
+        )
+    return tuple(classes)
 
 
 def _look_up(y: Any, ndim: int, classes: Classes | None) -> Tensor:

@@ -31,8 +31,10 @@ class LazyRows:
         loader = torch_data.DataLoader(
             self.dataset,
             batch_sampler=[[self.rows[place] for place in places] for places in plan],
-            collate_fn=self.collate,
+            collate_fn=self.collate or _stacked,
             num_workers=self.workers,
+            # Only workers need a seed. Drawing one would shift the dropout masks of the run.
+            generator=None if self.workers else torch.Generator(),
         )
         return (_split_batch(batch) for batch in loader)
 
@@ -47,18 +49,19 @@ def open_data(data: Any) -> tuple[Any, Any] | LazyRows:
         source = _open_loader(data)
         if not source.rows:
             raise ValueError("The data has no rows. Pass at least one.")
-        is_plain = source.collate in (None, torch_data.default_collate)
         dataset, rows = source.dataset, source.rows
         while type(dataset) is torch_data.Subset:  # as from random_split
             rows = [int(dataset.indices[row]) for row in rows]
             dataset = dataset.dataset
-        if is_plain and type(dataset) is torch_data.TensorDataset:
+        if source.collate is None and type(dataset) is torch_data.TensorDataset:
             return _split_batch([tensor[rows] for tensor in dataset.tensors])
         return source
+    if _is_list_of_items(data):
+        return _split_batch(_stacked(data))
     if not isinstance(data, tuple | list) or len(data) != 2:
         length = f" of length {len(data)}" if isinstance(data, tuple | list) else ""
         raise TypeError(
-            "data must be a pair (x, y), a Dataset or a DataLoader, got "
+            "data must be a pair (x, y), a list of such pairs, a Dataset or a DataLoader, got "
             f"{type(data).__name__}{length}."
         )
     x, y = data
@@ -104,7 +107,42 @@ def _open_loader(data: Any) -> LazyRows:
             "The DataLoader's sampler repeats rows, which would count them twice in the "
             "posterior. Use one that visits each row once, such as shuffle=True."
         )
-    return LazyRows(dataset, rows, data.collate_fn, data.num_workers)
+    collate = None if data.collate_fn is torch_data.default_collate else data.collate_fn
+    return LazyRows(dataset, rows, collate, data.num_workers)
+
+
+def _is_list_of_items(data: Any) -> bool:
+    """A list of two lists is [x, y]. As x is never a tuple, two tuples are two rows."""
+    if not isinstance(data, list) or not data:
+        return False
+    pairs = tuple if len(data) == 2 else tuple | list
+    return all(isinstance(item, Mapping) for item in data) or all(
+        isinstance(item, pairs) and len(item) == 2 for item in data
+    )
+
+
+def _stacked(items: Sequence[Any]) -> Any:
+    try:
+        return torch_data.default_collate([_with_arrays(item) for item in items])
+    except (RuntimeError, TypeError, KeyError) as error:
+        raise ValueError(
+            f"The items of the data cannot be stacked into a batch ({error}). Each must be one "
+            "row, of the same form as the others. To pad them, give a DataLoader a collate_fn."
+        ) from error
+
+
+def _with_arrays(item: Any) -> Any:
+    """Lists of numbers as arrays, since torch would stack them with the rows last."""
+
+    def as_field(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return _with_arrays(value)
+        is_numbers = isinstance(value, list | tuple) and value and not getattr(value[0], "ndim", 0)
+        return np.array(value) if is_numbers or is_pandas(value) else value
+
+    if isinstance(item, Mapping):
+        return {key: as_field(value) for key, value in item.items()}
+    return [as_field(value) for value in item] if isinstance(item, tuple | list) else item
 
 
 def _split_batch(batch: Any) -> tuple[Inputs, Any]:

@@ -27,7 +27,7 @@ class Classification(Likelihood):
         """The shape of the labels, and the number of classes."""
 
     def names(self, y: Any, output_shape: Sequence[int]) -> Classes | None:
-        return find_classes(y, self.label_shape(output_shape)[1])
+        return find_classes(y, *self.label_shape(output_shape))
 
     def targets(self, y: Any, output_shape: Sequence[int], names: Classes | None) -> Tensor:
         return class_indices(y, *self.label_shape(output_shape), names)

@@ -39,7 +39,8 @@ def bind(bnn: BNN, data: Any, device: torch.device | None = None) -> tuple[BNN, 
     inputs = bnn.conversion(inputs)(inputs)
     check_inputs_finite(inputs)
     bnn, row_shape = _adapt(bnn, inputs, y, column_names(x))
-    return bnn, ArrayRows(inputs, _checked_targets(bnn, y, (count_rows(inputs), *row_shape)))
+    targets = _checked_targets(bnn, y, (count_rows(inputs), *row_shape))
+    return bnn, ArrayRows(inputs, targets, _needs_two_rows(bnn, inputs))
 
 
 def _bind_lazy(bnn: BNN, source: LazyRows) -> tuple[BNN, Rows]:
@@ -48,6 +49,8 @@ def _bind_lazy(bnn: BNN, source: LazyRows) -> tuple[BNN, Rows]:
     targets, seen = [], 0
     for x, y in source.scan():
         check_inputs_finite(x, first_row=seen)
+        if convert.has_indices(x):
+            bnn.conversion(x)  # Refuses an index that the net lacks.
         targets.append(y)
         seen += count_rows(x)
     all_targets = join_targets(targets)
@@ -58,7 +61,7 @@ def _bind_lazy(bnn: BNN, source: LazyRows) -> tuple[BNN, Rows]:
         inputs = map_inputs(Tensor.contiguous, convert(x))
         return Batch(inputs, bound.targets(y, (count_rows(x), *row_shape)))
 
-    return bound, DatasetRows(source, encode)
+    return bound, DatasetRows(source, encode, _needs_two_rows(bound, convert(first)))
 
 
 def _adapt(bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None) -> tuple[BNN, torch.Size]:
@@ -103,6 +106,17 @@ def _checked_outputs(bnn: BNN, x: Inputs) -> Tensor:
                     "layers need batch_first=True."
                 )
     return outputs.detach()
+
+
+def _needs_two_rows(bnn: BNN, x: Inputs) -> bool:
+    """BatchNorm does, unless one row gives it several values, as the pixels of an image do."""
+    if not bnn.network.has_statistics:
+        return False
+    try:
+        bnn.network(bnn.net_weights(), map_inputs(Tensor.clone, slice_rows(x, 0, 1)), "sample")
+    except ValueError:
+        return True
+    return False
 
 
 def _made_up_rows(like: Tensor) -> Tensor:

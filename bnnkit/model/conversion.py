@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, count_rows, map_inputs, named_inputs, slice_rows
 
 _TRIAL_ROWS = 3
@@ -19,10 +20,16 @@ class Conversion:
     device: torch.device
     dtype: torch.dtype
     features: tuple[str, ...] = ()
+    by_position: bool = False  # a dict's only entry, which the net knows by another name
 
     def __call__(self, x: Inputs) -> Inputs:
+        if self.by_position and isinstance(x, dict):
+            (x,) = x.values()
         converted = [self._convert(name, tensor) for name, tensor in named_inputs(x).items()]
         return dict(zip(x, converted, strict=True)) if isinstance(x, dict) else converted[0]
+
+    def has_indices(self, x: Inputs) -> bool:
+        return any(t.dtype == torch.int64 for t in named_inputs(self(slice_rows(x, 0, 1))).values())
 
     def _convert(self, name: str, tensor: Tensor) -> Tensor:
         if tensor.is_floating_point() or name in self.features:
@@ -33,8 +40,26 @@ class Conversion:
 def find_conversion(
     run: Callable[[Inputs], Tensor], x: Inputs, device: torch.device, dtype: torch.dtype
 ) -> Conversion:
+    """How `x` reaches the net that `run` calls. Refuses inputs that it cannot run on."""
+    try:
+        return _find_dtypes(run, x, device, dtype)
+    except TypeError as error:
+        if isinstance(x, Tensor):
+            raise
+        if len(x) > 1:
+            raise TypeError(
+                f"The net cannot be called with the keywords {listed(x)}: {error}. Name the "
+                "inputs after the arguments of its forward method, and leave out all else."
+            ) from error
+    (only,) = x.values()
+    return replace(_find_dtypes(run, only, device, dtype), by_position=True)
+
+
+def _find_dtypes(
+    run: Callable[[Inputs], Tensor], x: Inputs, device: torch.device, dtype: torch.dtype
+) -> Conversion:
     """Only the net knows whether integers are indices or features, so it is tried on both."""
-    trial = slice_rows(x, 0, _TRIAL_ROWS)
+    trial = _trial_rows(x)
     discrete = [name for name, tensor in named_inputs(x).items() if not tensor.is_floating_point()]
     failures = []
     for count in range(len(discrete) + 1):
@@ -43,6 +68,9 @@ def find_conversion(
             try:
                 with torch.no_grad():
                     outputs = run(map_inputs(Tensor.clone, conversion(trial)))
+                    if isinstance(trial, Tensor) and trial.ndim == 1:
+                        # A square layer takes a vector for one row, and its outputs look like rows.
+                        run(conversion(trial.repeat(2)))
             except (RuntimeError, IndexError, ValueError, AssertionError) as error:
                 failures.append(error)
                 continue
@@ -58,6 +86,15 @@ def find_conversion(
         f"The net cannot run on {shapes}: {causes}. Check that x has the features that the net "
         f"expects, with rows first.{_vector_hint(x)}"
     ) from failures[0]
+
+
+def _trial_rows(x: Inputs) -> Inputs:
+    """The first rows, and those with the extreme integers, which an embedding may lack."""
+    rows = list(range(min(_TRIAL_ROWS, count_rows(x))))
+    for tensor in named_inputs(x).values():
+        if not tensor.is_floating_point() and tensor.dtype != torch.bool and tensor.numel():
+            rows += [int(at) // tensor[0].numel() for at in (tensor.argmin(), tensor.argmax())]
+    return map_inputs(lambda tensor: torch.stack([tensor[row] for row in sorted(set(rows))]), x)
 
 
 def _vector_hint(x: Inputs) -> str:

@@ -1,4 +1,4 @@
-"""Data as users hold it gives the result of the clean form, or a message that names the cause."""
+"""Reading data, and refusing it with the cause. tests/cases takes each form through each method."""
 
 import numpy as np
 import pandas as pd
@@ -28,41 +28,6 @@ def sample(data, net=None, likelihood=None):
     return bk.sgmcmc(bnn, data, chains=2, schedule=schedule, **options)
 
 
-FORMS = {
-    "float64 arrays": (X.double().numpy(), Y.numpy().astype("int32")),
-    "integer features": (X.to(torch.uint8), Y.float()),
-    "lists": (X.tolist(), Y.tolist()),
-    "reversed views": (X.flip(0).numpy()[::-1], Y.flip(0).numpy()[::-1]),
-    "a column of labels": (X, Y.unsqueeze(1)),
-    "one-hot labels": (X, nn.functional.one_hot(Y)),
-    "text labels": (X, NAMES[Y]),
-    "pandas": (FRAME.astype({"a": "Int64", "b": int}), pd.Series(NAMES[Y], FRAME.index)),
-    "categories 1 to 3": (FRAME, pd.Series(Y.numpy() + 1, dtype="category")),
-    "a tensor dataset": torch_data.TensorDataset(X, Y),
-    "a subset": torch_data.Subset(list(zip(X, NAMES[Y].tolist(), strict=True)), range(12)),
-    "a shuffling loader": torch_data.DataLoader(PAIRS, 5, shuffle=True, drop_last=True),
-    "a loader of some rows": torch_data.DataLoader(
-        PAIRS * 2, 5, sampler=torch_data.SubsetRandomSampler(range(12))
-    ),
-    "dicts": torch_data.DataLoader([{"input": x, "labels": y} for x, y in PAIRS], 3),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_draws(form):
-    torch.testing.assert_close(sample(FORMS[form]).weights, sample((X, Y)).weights, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("likelihood", "outputs"), [(Gaussian(), 1), (Heteroscedastic(), 2), (Bernoulli(), 1)]
-)
-def test_targets_as_a_vector_or_a_column_give_the_same_draws(likelihood, outputs):
-    y = Y.remainder(2).float()
-    x = X / 4  # or a fresh net predicts so small a noise that the given lr diverges
-    vector, column = (sample((x, t), nn.Linear(4, outputs), likelihood) for t in (y, y[:, None]))
-    torch.testing.assert_close(vector.weights, column.weights, rtol=0, atol=0)
-
-
 def test_predictions_speak_in_the_users_columns_labels_and_index():
     samples = sample((FRAME, NAMES[Y]))
     prediction = samples.predict(FRAME[list("dcba")].assign(note="extra"))
@@ -78,6 +43,49 @@ def test_integer_features_beside_indices_are_told_apart():
     net, x, y = example("several inputs")
     counted = x | {"counts": x["counts"].long(), "ids": x["ids"].short()}
     torch.testing.assert_close(sample((counted, y), net).weights, sample((x, y), net).weights)
+
+
+@pytest.mark.parametrize("item", [lambda x, y: (x, y), lambda x, y: {"x": x, "y": y}])
+def test_a_list_of_two_items_is_two_rows(item):
+    listed = sample([item(*pair) for pair in PAIRS[:2]])
+    torch.testing.assert_close(listed.weights, sample([X[:2], Y[:2]]).weights, rtol=0, atol=0)
+
+
+def test_minus_one_and_one_are_no_and_yes():
+    net, y = nn.Linear(4, 1), Y % 2
+    signs, plain = (sample((X, t), net, Bernoulli()).predict(X) for t in (2 * y - 1, y))
+    assert torch.equal(signs.probs, plain.probs)
+    assert signs.labels.tolist() == (2 * plain.labels - 1).tolist()
+    with pytest.raises(ValueError, match="label 0, which is not among the classes -1, 1"):
+        bk.evaluate(signs, y)
+
+
+def test_dummies_are_read_by_name_even_if_some_are_missing():
+    prediction = sample((X, NAMES[Y])).predict(X[1:3])
+    dummies = pd.get_dummies(NAMES[Y[1:3]])
+    assert bk.evaluate(prediction, dummies) == bk.evaluate(prediction, Y[1:3])
+    with pytest.raises(ValueError, match="'is_bee', which is not among the classes"):
+        bk.evaluate(prediction, dummies.add_prefix("is_"))
+
+
+@pytest.mark.parametrize("length", [3, 12])
+def test_a_square_layer_never_takes_a_vector_for_rows(length):
+    with pytest.raises(ValueError, match="reshape"):
+        sample((X[:, :3], Y), nn.Linear(3, 3)).predict(X[:length, 0])
+
+
+@pytest.mark.parametrize("index", [3, -1])
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_an_index_that_the_embedding_lacks_is_refused_wherever_it_is(index, as_loader):
+    net, x, y = example("tied", rows=300)
+    x[290, 2] = index
+    with pytest.raises(ValueError, match="index out of range"):
+        sample(torch_data.DataLoader(list(zip(x, y, strict=True))) if as_loader else (x, y), net)
+
+
+def test_predicting_on_a_loader_says_what_to_do():
+    with pytest.raises(TypeError, match=r"x is a DataLoader\. Pass the inputs alone"):
+        sample((X, Y)).predict(torch_data.DataLoader(PAIRS))
 
 
 def test_a_dataset_is_read_anew_each_epoch():
@@ -108,7 +116,11 @@ def with_nan(values, row):
         ((X, with_nan(Y, 3)), "y has NaN in row 3"),
         ((X.double() * 1e300, Y), "x has inf in row 0"),
         (torch_data.DataLoader(PAIRS * 25 + [(X[0] / 0, Y[0])]), "NaN in row 300"),
-        ((X, Y + 1), "row 2 has label 3. If they start at 1, subtract 1"),
+        ((X, Y.clamp(min=1) + 1), "row 2 has label 3. If they start at 1, subtract 1"),
+        ((X, Y.masked_fill(Y == 2, -100)), "row 2 has label -100"),
+        ((X, pd.get_dummies(NAMES[Y]) * 2), "not one-hot"),
+        ([(X[0], 0), (X[1], 1), (X[2, :3], 2)], "cannot be stacked.*collate_fn"),
+        ([{"x": x, "id": 1, "y": y} for x, y in PAIRS], "keywords 'x', 'id'.*leave out all else"),
         ((X, Y - 1), "row 0 has label -1"),
         ((X, Y / 2), "whole numbers"),
         ((X, torch.full((12, 3), 1 / 3)), "not one-hot"),
