@@ -1,14 +1,16 @@
 """What the residuals of a regression net say: its noise, and whether it has fitted at all."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from bnnkit.data.batches import Minibatches
 from bnnkit.engine.run import Run
 from bnnkit.errors import warn
 from bnnkit.likelihoods.regression import Regression
-from bnnkit.model.bnn import NOISE
+from bnnkit.model.bnn import BNN, NOISE
 from bnnkit.model.network import Weights
 
 _NEWTON_STEPS = 20
@@ -16,19 +18,27 @@ _USUAL_SIZES = (0.1, 10.0)  # of targets that a net reaches from a fresh start
 _UNEXPLAINED = 0.5  # the share of the targets' variance from which their scale is suspect
 
 
+def residual_log_noise(
+    bnn: BNN, batches: Minibatches, weights: Weights, statistics: Weights | None
+) -> tuple[Tensor, int]:
+    """The log size of each column's residuals, in float64 on the CPU, and how many each has."""
+    site = bnn.sites[NOISE]
+    squares, count = torch.zeros(site.size, dtype=torch.float64), 0
+    for y, mean in _fits(bnn, batches, weights, statistics):
+        squares += (y - mean).square().sum(0)
+        count += len(y)
+    rounding = site.loc.cpu().double() + math.log(torch.finfo(bnn.dtype).eps)
+    return rounding.maximum((squares / count).log() / 2), count  # A perfect fit has no mode.
+
+
 def best_log_noise(
     run: Run, weights: Weights, statistics: Weights | None, prior_weight: float = 1.0
 ) -> Tensor:
     """The mode of the log noise, given the residuals of the net as it predicts."""
     site = run.bnn.sites[NOISE]
-    squares, count = torch.zeros(site.size, dtype=torch.float64), 0
-    for y, mean in _fits(run, weights, statistics):
-        squares += (y - mean).square().sum(0)
-        count += len(y)
+    log_noise, count = residual_log_noise(run.bnn, run.batches, weights, statistics)
+    squares = count * (2 * log_noise).exp()
     centre, precision = site.loc.cpu().double(), prior_weight / site.std**2
-    rounding = torch.finfo(run.bnn.dtype).eps * centre.exp()  # a perfect fit has no mode
-    squares = squares.maximum(count * rounding.square())
-    log_noise = (squares / count).log() / 2
     for _ in range(_NEWTON_STEPS):
         misfit = squares * (-2 * log_noise).exp()
         slope = misfit - count - precision * (log_noise - centre)
@@ -53,7 +63,7 @@ def warn_of_unscaled_targets(run: Run, flat: Tensor) -> None:
     weights = run.layout.views(flat)
     rows, total, squares, misfit = sum(
         torch.stack([torch.ones_like(y), y, y.square(), (y - mean).square()]).sum(1)
-        for y, mean in _fits(run, weights, run.statistics(weights))
+        for y, mean in _fits(run.bnn, run.batches, weights, run.statistics(weights))
     )  # type: ignore[misc]
     size, variance = (squares / rows).sqrt(), squares / rows - (total / rows).square()
     is_unusual = (variance < _USUAL_SIZES[0] ** 2) | (size > _USUAL_SIZES[1])
@@ -68,13 +78,13 @@ def warn_of_unscaled_targets(run: Run, flat: Tensor) -> None:
 
 
 def _fits(
-    run: Run, weights: Weights, statistics: Weights | None
+    bnn: BNN, batches: Minibatches, weights: Weights, statistics: Weights | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each batch's targets and predicted means, as [rows, columns] in float64 on the CPU."""
-    likelihood = run.bnn.likelihood
+    likelihood = bnn.likelihood
     assert isinstance(likelihood, Regression)
-    for x, y in run.batches.in_order():
-        outputs = run.bnn.network(weights, x, "eval", statistics)
+    for x, y in batches.in_bounded_pieces():
+        outputs = bnn.network(weights, x, "eval", statistics)
         mean, _ = likelihood.moments(outputs, weights.get(NOISE))
         columns = y.shape[1] if y.ndim == 2 else 1
         yield y.reshape(-1, columns).cpu().double(), mean.reshape(-1, columns).cpu().double()

@@ -1,14 +1,13 @@
 """The pass over the training data, and whether it shows a trained net."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bnnkit.data.batches import Batch, Minibatches
-from bnnkit.data.inputs import in_pieces
+from bnnkit.data.batches import Minibatches
+from bnnkit.engine.residuals import residual_log_noise
 from bnnkit.errors import warn
 from bnnkit.guides.gauss_newton.blocks import Block, Curvature
 from bnnkit.guides.gauss_newton.evidence import Evidence
@@ -107,7 +106,7 @@ def warn_if_untrained(linear: Linearisation, batches: Minibatches, found: Survey
     leaves = net.leaves(linear.plan.sites)
     totals = [torch.zeros_like(leaf) for leaf in leaves.values()]
     with torch.enable_grad():
-        for x, y in _in_bounded_pieces(batches):
+        for x, y in batches.in_bounded_pieces():
             terms = likelihood.log_prob(net(x, leaves), y, found.log_noise)
             grads = gradients(terms, list(leaves.values()), torch.ones_like(terms))
             totals = [total + grad for total, grad in zip(totals, grads, strict=True)]
@@ -146,17 +145,11 @@ def _first_noise(linear: Linearisation, batches: Minibatches) -> Tensor | None:
     bnn = linear.net.bnn
     if NOISE not in bnn.sites:
         return None
-    assert isinstance(bnn.likelihood, Gaussian)
-    site = bnn.sites[NOISE]
-    log_noise = site.loc.double().expand(site.shape)
+    site, centre = bnn.sites[NOISE], linear.net.centre
     if site.size == 1:
-        return log_noise
-    squares = sum(
-        (y - bnn.likelihood.moments(linear.net(x).double(), log_noise)[0]).square().sum(0)
-        for x, y in _in_bounded_pieces(batches)
-    )
-    floor = log_noise + math.log(torch.finfo(bnn.dtype).eps)
-    return floor.maximum(torch.as_tensor(squares / len(batches.rows)).log() / 2)
+        return site.loc.double().expand(site.shape)
+    weights = {**centre.weights, NOISE: site.loc}
+    return residual_log_noise(bnn, batches, weights, centre.statistics)[0].to(bnn.device)
 
 
 def _whitened_centre(linear: Linearisation) -> Tensor:
@@ -174,9 +167,3 @@ def _spread_out(rows: int, device: torch.device) -> Tensor:
 def _first_rows(local: Local, y: Tensor, count: int, is_head: bool) -> tuple[Local, Tensor]:
     heads = [HeadJacobian(None, j.inputs[:count]) for j in local.jacobians if is_head]
     return Local(local.outputs[:count], heads), y[:count]
-
-
-def _in_bounded_pieces(batches: Minibatches) -> Iterator[Batch]:
-    for batch, y in batches.in_order():
-        for rows, x in in_pieces(batch):
-            yield Batch(x, y[rows])

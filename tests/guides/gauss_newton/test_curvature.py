@@ -40,6 +40,15 @@ def test_full_and_diagonal_match_brute_force(name, subset):
     assert_variance(diagonal, net, x, hessian.diag().diag())
 
 
+@pytest.mark.parametrize("slopes", [1, 5])
+@pytest.mark.parametrize("outputs", [1, 3, 5])
+def test_a_layer_that_torch_vectorises_wrongly_matches_brute_force(slopes, outputs):
+    net = nn.Sequential(nn.Linear(4, 5), nn.PReLU(slopes), nn.Linear(5, outputs)).double()
+    x, y = torch.randn(6, 4).double(), torch.randn(6, outputs)
+    full = fit(net, (x, y), likelihood=UNIT_NOISE, structure="full")
+    assert_variance(full, net, x, gauss_newton(full, net, x, identity))
+
+
 @pytest.mark.parametrize(
     ("name", "diagonal"),
     [
