@@ -12,6 +12,7 @@ from bnnkit.diagnostics.dynamics import Dynamics
 from bnnkit.diagnostics.mixing import Mixing
 from bnnkit.diagnostics.temperature import Temperatures
 from bnnkit.diagnostics.verdict import Diagnostics
+from bnnkit.guides.gauss_newton.posterior import Laplace
 from bnnkit.posterior.base import Posterior
 from bnnkit.report.figures import Scored
 from bnnkit.variational.trace import ElboTrace
@@ -23,6 +24,7 @@ def collect(
     posterior: Posterior, diagnostics: Diagnostics, scored: Scored | None
 ) -> dict[str, Any]:
     mixing, temperatures, bnn = diagnostics.mixing, diagnostics.temperatures, posterior.bnn
+    random = posterior.prior_precision if isinstance(posterior, Laplace) else bnn.sites
     return {
         "verdict": diagnostics.verdict,
         "reasons": diagnostics.reasons,
@@ -45,8 +47,9 @@ def collect(
                 "std": site.std,
             }
             for name, site in bnn.sites.items()
+            if name in random
         },
-        "fixed": list(bnn.fixed),
+        "fixed": [*bnn.fixed, *(name for name in bnn.sites if name not in random)],
         "versions": {"python": platform.python_version(), **{p: version(p) for p in _PACKAGES}},
         "summary": {} if mixing is None else mixing.summary.to_dict("index"),
     }
