@@ -1,14 +1,31 @@
 """The `init` option: where chains, members or restarts begin."""
 
+from dataclasses import replace
 from typing import Literal
 
 from torch import Tensor
 
 from bnnkit.checks import listed
 from bnnkit.engine.run import Run
+from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.posterior.base import Posterior
 
 Init = Literal["fresh", "net"] | Posterior
+
+
+def with_names_of(bnn: BNN, earlier: object) -> BNN:
+    """The model, set to read columns and labels in the order that an earlier fit's weights expect.
+
+    Anything but a posterior changes nothing. Call it before `start_run`.
+    """
+    check_bnn(bnn)
+    if not isinstance(earlier, Posterior):
+        return bnn
+    own, theirs = bnn.schema, earlier.bnn.schema
+    names = theirs.names if type(earlier.bnn.likelihood) is type(bnn.likelihood) else None
+    return bnn.adapted(
+        schema=replace(own, columns=theirs.columns or own.columns, names=names or own.names)
+    )
 
 
 def starting_points(run: Run, init: Init, count: int) -> Tensor:
@@ -27,8 +44,19 @@ def starting_points(run: Run, init: Init, count: int) -> Tensor:
             f"init is a posterior of another model: it has no match for {listed(different)}. "
             'Pass one over the same weights, or "fresh".'
         )
+    _check_same_names(run.bnn, init)
     return run.layout.flatten(init.starts(count)).to(run.bnn.device, run.bnn.dtype)
 
 
 def describe_init(init: Init) -> str:
     return f"draws by {init.method}" if isinstance(init, Posterior) else init
+
+
+def _check_same_names(bnn: BNN, init: Posterior) -> None:
+    own, expected = bnn.schema, with_names_of(bnn, init).schema
+    for now, then in [(own.columns, expected.columns), (own.names, expected.names)]:
+        if now and then and now != then:
+            raise ValueError(
+                f"init was fitted to {listed(then)}, but this data has {listed(now)}. "
+                "Give the same columns and labels, in the same order."
+            )
