@@ -27,7 +27,9 @@ from bnnkit.variational import svi
 
 if TYPE_CHECKING:
     from bnnkit import datasets, plots
+    from bnnkit.lab import Study, sweep
     from bnnkit.report import Report, diagnose
+    from bnnkit.weights import fit_priors, weight_statistics
 
 __version__ = "0.1.0"
 
@@ -39,12 +41,14 @@ __all__ = [
     "Report",
     "SWAGCollector",
     "Samples",
+    "Study",
     "augment",
     "calibration",
     "datasets",
     "decisions",
     "diagnose",
     "evaluate",
+    "fit_priors",
     "guides",
     "lift",
     "likelihoods",
@@ -58,16 +62,27 @@ __all__ = [
     "sgmcmc",
     "svi",
     "swag",
+    "sweep",
     "train",
+    "weight_statistics",
 ]
+
+# These bring in matplotlib, ArviZ or scikit-learn, so they load on first use.
+_LAZY_HOMES = {
+    "Report": "report",
+    "Study": "lab",
+    "diagnose": "report",
+    "fit_priors": "weights",
+    "sweep": "lab",
+    "weight_statistics": "weights",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # These bring in matplotlib, ArviZ or scikit-learn, so they load on first use.
     if name in ("datasets", "plots"):
         return importlib.import_module(f"bnnkit.{name}")
-    if name in ("Report", "diagnose"):
-        return getattr(importlib.import_module("bnnkit.report"), name)
+    if name in _LAZY_HOMES:
+        return getattr(importlib.import_module(f"bnnkit.{_LAZY_HOMES[name]}"), name)
     raise AttributeError(f"module 'bnnkit' has no attribute {name!r}")
 
 

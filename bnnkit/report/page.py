@@ -1,5 +1,6 @@
-"""The report as one HTML page that needs no other file and runs no script."""
+"""HTML pages that need no other file and run no script."""
 
+import html
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,20 @@ _SHOWN_PROBES = 5
 
 
 def render(contents: Mapping[str, Any], figures: Mapping[str, list[Picture]]) -> str:
+    summary = contents["summary"]
+    probes = [name for name in summary if name not in GLOBALS]
+    probes.sort(key=lambda name: -summary[name]["r_hat"])
+    return fill(
+        "report.html",
+        **contents,
+        figures=figures,
+        shown_globals=[name for name in GLOBALS if name in summary],
+        shown_probes=probes[:_SHOWN_PROBES],
+    )
+
+
+def fill(template: str, /, **values: Any) -> str:
+    """A page from one of the templates. Text in `values` stays text."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("bnnkit.report"),
         autoescape=True,
@@ -22,15 +37,13 @@ def render(contents: Mapping[str, Any], figures: Mapping[str, list[Picture]]) ->
     )
     environment.filters["number"] = _number
     environment.filters["setting"] = _setting
-    summary = contents["summary"]
-    probes = [name for name in summary if name not in GLOBALS]
-    probes.sort(key=lambda name: -summary[name]["r_hat"])
-    return environment.get_template("report.html").render(
-        **contents,
-        figures=figures,
-        shown_globals=[name for name in GLOBALS if name in summary],
-        shown_probes=probes[:_SHOWN_PROBES],
-    )
+    return environment.get_template(template).render(values)
+
+
+def framed(page: str, title: str) -> str:
+    """For a notebook. A frame keeps the page's style and the notebook's apart."""
+    style = "width: 100%; height: 800px; border: 1px solid #e5e7eb; resize: vertical"
+    return f'<iframe sandbox title="{title}" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
 def _setting(value: object) -> str:

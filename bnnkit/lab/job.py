@@ -1,0 +1,121 @@
+"""All that a worker needs, and how it runs one cell."""
+
+import inspect
+import math
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from bnnkit.engine.runtime import choose_device, seeded, threads
+from bnnkit.errors import DivergenceError
+from bnnkit.lab.plan import Cell
+from bnnkit.likelihoods.base import Likelihood
+from bnnkit.model import lift
+from bnnkit.posterior.base import Posterior
+from bnnkit.report import diagnose
+
+DIVERGED = "diverged"
+
+# Nets draw from the process's one random state, so cells on its threads must take turns.
+_TURN = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: str
+    reason: str
+    metrics: dict[str, float] = field(default_factory=dict)
+    r_hat: float = math.nan
+    seconds: float = math.nan
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Job:
+    net: nn.Module
+    likelihood: Likelihood
+    train: Any
+    test: tuple[Any, Any]
+    ood: Any
+    cells: list[Cell]
+    default_dtype: torch.dtype
+
+    def run(self, index: int) -> Outcome:
+        """The same numbers in any process: one thread, and every random state from the seed."""
+        cell = self.cells[index]
+        with (
+            _TURN,
+            threads(1),
+            _default_dtype(self.default_dtype),
+            seeded(cell.seed, choose_device(None, torch.device("cpu"))),
+            redirect_stderr(_WithoutBars(sys.stderr)),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("ignore")
+            for category in (UserWarning, RuntimeWarning):
+                warnings.simplefilter("always", category)
+            start = time.perf_counter()
+            try:
+                outcome = self._judge(self._fit(cell))
+            except DivergenceError as error:
+                outcome = Outcome(DIVERGED, str(error))
+            except Exception as error:
+                error.add_note(f"In the sweep's cell {cell}, which was not stored.")
+                raise
+            said = list(dict.fromkeys(str(warning.message) for warning in caught))
+            return replace(outcome, seconds=time.perf_counter() - start, warnings=said)
+
+    def _fit(self, cell: Cell) -> Posterior:
+        bnn = lift(self.net, cell.prior, self.likelihood)
+        quiet = (
+            {"progress": False} if "progress" in inspect.signature(cell.method).parameters else {}
+        )
+        posterior = cell.method(bnn, self.train, seed=cell.seed, **quiet | cell.settings)
+        if not isinstance(posterior, Posterior):
+            raise TypeError(
+                f"The method must return a Posterior, got {type(posterior).__name__}. "
+                "Wrap other draws in bk.Samples(bnn, weights)."
+            )
+        if posterior.interrupted:
+            raise KeyboardInterrupt  # The sampler caught it, to hand over its draws so far.
+        return posterior
+
+    def _judge(self, posterior: Posterior) -> Outcome:
+        report = diagnose(posterior, self.test, self.ood)
+        if not report.metrics:  # Its draws are not finite.
+            return Outcome(DIVERGED, report.reasons[0])
+        mixing = report.diagnostics.mixing
+        r_hat = mixing.typical_rhat if mixing is not None and mixing.has("r_hat") else math.nan
+        return Outcome(report.verdict, report.reasons[0], report.metrics, r_hat)
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+class _WithoutBars:
+    """A stream that drops progress bars, which a method's own function may start anywhere."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._in_bar = stream, False
+
+    def write(self, text: str) -> int:
+        self._in_bar = text.startswith(("\r", "\x1b[A")) or (self._in_bar and not text.strip())
+        return len(text) if self._in_bar else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

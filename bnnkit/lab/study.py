@@ -1,0 +1,127 @@
+"""The result of a sweep: its table, its curves and its page."""
+
+import textwrap
+import warnings
+from functools import partial
+from pathlib import Path
+
+import matplotlib.style
+import pandas as pd
+from matplotlib.axes import Axes
+
+from bnnkit.checks import check_choice
+from bnnkit.files import PathLike, write_atomically
+from bnnkit.lab.comparisons import FALSE_CLAIM_RATE, compare
+from bnnkit.lab.curves import METRIC_NAMES, default_axis, draw_curves
+from bnnkit.lab.findings import Finding, about_convergence, about_cooling, about_priors, curve_name
+from bnnkit.lab.tables import Design, label_text, point_name, summarise, to_csv
+from bnnkit.report.figures import _STYLE, Picture, _Plan, _svg_uri
+from bnnkit.report.page import fill, framed
+
+_NOT_ON_THE_PAGE = ("brier", "classwise_ece")
+
+
+class Study:
+    """What `sweep` found. A notebook shows it as a page.
+
+    Example:
+        >>> print(study)  # which prior wins, and whether cooling helps
+        >>> study.table.groupby("prior")["nll"].min()
+    """
+
+    def __init__(
+        self, table: pd.DataFrame, design: Design, facts: dict[str, str], notes: list[str]
+    ) -> None:
+        self._table, self._design, self._facts, self._notes = table, design, facts, notes
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row per cell: its labels and seed, the metrics, r_hat, verdict, seconds and reason."""
+        return self._table.copy()
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """A row per prior and setting: each metric's mean over repeats, and its "..._se"."""
+        return summarise(self._table, self._design)
+
+    @property
+    def findings(self) -> list[str]:
+        """What the page says about the priors, cold posteriors and convergence."""
+        return [str(finding) for finding in self._findings().values() if finding]
+
+    def plot(self, metric: str = "nll", ax: Axes | None = None, *, x: str | None = None) -> Axes:
+        """A metric's mean and standard error against a setting, with a curve for each prior.
+
+        Args:
+            x: A setting of the grid, or "prior". None is the temperature, if that was swept.
+
+        Example:
+            >>> study.plot("ece").figure.savefig("ece.png")
+        """
+        check_choice("metric", metric, self._design.metrics)
+        x = default_axis(self._design) if x is None else x
+        check_choice("x", x, [*self._design.axes, "prior"])
+        return draw_curves(self.summary, self._design, metric, x, ax)
+
+    def save(self, path: PathLike) -> None:
+        """Write one self-contained page (.html), or the table (.csv).
+
+        Example:
+            >>> study.save("study.html")
+        """
+        suffix = Path(path).suffix.lower()
+        if suffix not in (".html", ".csv"):
+            raise ValueError(f"A study's file name must end in .html or .csv, got {str(path)!r}.")
+        text = self._page() if suffix == ".html" else to_csv(self._table)
+        write_atomically(path, text.encode())
+
+    def _findings(self) -> dict[str, Finding | None]:
+        found = compare(self._table, self._design)
+        return {
+            "priors": about_priors(found, self._design),
+            "cooling": about_cooling(found, self._design),
+            "convergence": about_convergence(self._table, self._design),
+        }
+
+    def _page(self) -> str:
+        design = self._design
+        metrics = {m: METRIC_NAMES[m] for m in design.metrics if m not in _NOT_ON_THE_PAGE}
+        return fill(
+            "study.html",
+            design=design,
+            metrics=metrics,
+            findings=self._findings(),
+            comparisons=compare(self._table, design),
+            rate=FALSE_CLAIM_RATE,
+            pictures=[self._picture(metric) for metric in metrics],
+            groups=self.summary.to_dict("records"),
+            cells=self._table.to_dict("records"),
+            facts=self._facts,
+            notes=self._notes,
+            label=lambda value: "" if pd.isna(value) else label_text(value),
+            point_name=point_name,
+            curve_name=curve_name,
+        )
+
+    def _picture(self, metric: str) -> Picture:
+        curves = len(self.summary) / len(self._design.axes.get(default_axis(self._design), [0]))
+        description = f"{METRIC_NAMES[metric]} by {default_axis(self._design)}"
+        plan = _Plan("curves", description, partial(self.plot, metric), 2.9 + 0.13 * curves)
+        # The browser sets the text, so labels may be in any script.
+        with (
+            matplotlib.style.context([*_STYLE, {"svg.fonttype": "none"}]),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
+            return Picture(description, _svg_uri(plan))
+
+    def _repr_html_(self) -> str:
+        return framed(self._page(), "bnnkit study")
+
+    def __repr__(self) -> str:
+        design = self._design
+        sizes = {"prior": design.priors, **design.axes, "repeat": range(design.repeats)}
+        shape = " × ".join(f"{name} ({len(labels)})" for name, labels in sizes.items())
+        wrap = partial(textwrap.fill, width=100, initial_indent="- ", subsequent_indent="  ")
+        lines = [wrap(text, break_on_hyphens=False) for text in self.findings]
+        return "\n".join([f"Study of {shape}", *lines])

@@ -1,0 +1,150 @@
+"""The public face of a sweep."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+import bnnkit
+from bnnkit.checks import check_count, listed
+from bnnkit.engine.progress import progress_bar, start_at
+from bnnkit.engine.runtime import choose_seed
+from bnnkit.errors import warn
+from bnnkit.files import PathLike
+from bnnkit.lab.executors import check_executor, run_cells
+from bnnkit.lab.fingerprint import Fingerprints
+from bnnkit.lab.job import DIVERGED, Job, Outcome
+from bnnkit.lab.keys import identify_cells, key_of
+from bnnkit.lab.plan import Method, name_of, plan_cells, read_grid, read_priors
+from bnnkit.lab.preparing import prepare_job, writable_folder
+from bnnkit.lab.store import CellStore
+from bnnkit.lab.study import Study
+from bnnkit.lab.tables import CLASS_METRICS, REGRESSION_METRICS, Design, tabulate
+from bnnkit.likelihoods import Categorical
+from bnnkit.likelihoods.base import Likelihood
+from bnnkit.likelihoods.classification import Classification
+from bnnkit.mcmc import sgmcmc
+
+_DEFAULT_LIKELIHOOD = Categorical()
+_MOST_WARNINGS = 5  # The page has all.
+
+
+def sweep(
+    net: nn.Module,
+    train: Any,
+    test: Any,
+    *,
+    priors: Mapping[str, Any],
+    grid: Mapping[str, Any] | None = None,
+    repeats: int = 3,
+    method: Method = sgmcmc,
+    likelihood: Likelihood = _DEFAULT_LIKELIHOOD,
+    ood: Any = None,
+    baseline: bool | Mapping[str, Any] | None = True,
+    seed: int = 0,
+    out: PathLike | None = None,
+    executor: Any = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> Study:
+    """Fit every prior at every point of the grid, `repeats` times, and score each fit on `test`.
+
+    A cell that diverges is recorded. Any other error, or Ctrl-C, stops the sweep.
+
+    Args:
+        priors: {label: a prior, or a mapping of rules, as for `lift`}.
+        grid: {setting: a list of values, or {label: value}}.
+        method: Called as `method(bnn, train, seed=..., **settings)`, for a Posterior.
+            `functools.partial` fixes its other options.
+        ood: Out-of-distribution inputs, for the column "ood_auroc".
+        baseline: Adds rows "SGD": the net trained with no prior, once per repeat and `augment`.
+            A mapping gives it options of `bk.train`, such as {"epochs": 30}.
+        seed: Repeat r of every cell has the seed `seed + r`.
+        out: A folder that keeps each finished cell. A later sweep skips the cells that it holds.
+        executor: A `concurrent.futures.Executor` or a Dask `Client`. None starts local processes.
+        workers: How many local processes. None is one per GPU, or else per core. 1 runs the
+            cells in this process.
+
+    Example:
+        >>> priors = {"Gaussian": bk.priors.Gaussian(), "Laplace": bk.priors.Laplace()}
+        >>> grid = {"temperature": [0.01, 0.1, 1.0]}
+        >>> study = bk.sweep(net, train, test, priors=priors, grid=grid, out="study")
+        >>> study.save("study.html")
+    """
+    first = choose_seed(check_count("seed", seed, minimum=0))
+    seeds = range(first, first + check_count("repeats", repeats))
+    check_executor(executor, workers)
+    has_baseline = baseline is not None and baseline is not False
+    priors, axes = read_priors(priors, has_baseline), read_grid(grid)
+    cells = plan_cells(priors, axes, seeds, method, baseline)
+    job = prepare_job(net, likelihood, train, test, ood, cells)
+    store = None if out is None else CellStore(writable_folder(out, "out=", "cells"))
+    outcomes = _outcomes(job, store, executor, workers, progress)
+    labels = {name: list(axis) for name, axis in axes.items()}
+    design = Design(list(priors), labels, _metrics(job), repeats, has_baseline)
+    facts = _facts(job, priors, has_baseline)
+    return Study(tabulate(cells, outcomes, design), design, facts, _pass_on_warnings(outcomes))
+
+
+def _outcomes(
+    job: Job, store: CellStore | None, executor: Any, workers: int | None, progress: bool
+) -> list[Outcome]:
+    fingerprint = Fingerprints()
+    identities = identify_cells(job, fingerprint)
+    if store is not None and fingerprint.opaque:
+        raise TypeError(
+            f"The net, a prior or the method holds a {listed(sorted(fingerprint.opaque))}, in "
+            "which a change cannot be seen, so a stored cell could be stale. Remove it, or leave "
+            "out= away."
+        )
+    keys = [key_of(identity) for identity in identities]
+    if fingerprint.opaque:
+        keys = [f"{key} {place}" for place, key in enumerate(keys)]
+    known = {key: found for key in keys if store is not None and (found := store.read(key))}
+    missing = list({key: place for place, key in enumerate(keys) if key not in known}.values())
+    if store is not None:
+        store.warn_of_other_weights(identities[place] for place in missing)
+    rest = replace(job, cells=[job.cells[place] for place in missing])
+    with (
+        progress_bar(len(known) + len(missing), "Sweep", progress, unit="cell") as bar,
+        closing(run_cells(rest, fingerprint.modules, executor, workers)) as finished,
+    ):
+        start_at(bar, len(known))
+        for index, outcome in finished if missing else ():
+            place = missing[index]
+            if store is not None:
+                store.write(identities[place], job.cells[place].labels, outcome)
+            known[keys[place]] = outcome
+            bar.update()
+    return [known[key] for key in keys]
+
+
+def _metrics(job: Job) -> list[str]:
+    metrics = CLASS_METRICS if isinstance(job.likelihood, Classification) else REGRESSION_METRICS
+    return [*metrics, *([] if job.ood is None else ["ood_auroc"])]
+
+
+def _facts(job: Job, priors: dict[str, Any], has_baseline: bool) -> dict[str, str]:
+    size = sum(tensor.numel() for tensor in job.net.parameters())
+    return {
+        "net": f"{type(job.net).__name__} with {size:,} weights",
+        "likelihood": name_of(job.likelihood),
+        **{f"prior {label}": name_of(prior) for label, prior in priors.items()},
+        "method": name_of(job.cells[0].method),
+        "baseline": name_of(job.cells[-1].method) if has_baseline else "none",
+        "bnnkit": bnnkit.__version__,
+    }
+
+
+def _pass_on_warnings(outcomes: list[Outcome]) -> list[str]:
+    """Workers have no voice of their own. Returns the warnings, for the page."""
+    said = Counter(text for outcome in outcomes for text in outcome.warnings)
+    notes = [f"In {count} of {len(outcomes)} fits: {text}" for text, count in said.most_common()]
+    if all(outcome.verdict == DIVERGED for outcome in outcomes):
+        notes.insert(0, f"Every cell of the sweep diverged. The first: {outcomes[0].reason}")
+    for note in notes[:_MOST_WARNINGS]:
+        warn(note)
+    return notes

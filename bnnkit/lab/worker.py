@@ -1,0 +1,101 @@
+"""How a job travels to another process, and what runs there."""
+
+import os
+import pickle
+import socket
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Iterable
+from functools import cached_property
+from types import ModuleType
+from typing import NamedTuple
+
+import cloudpickle
+import psutil
+import tqdm
+
+from bnnkit.lab.cards import own_card
+from bnnkit.lab.job import Job, Outcome
+
+_SECONDS_PER_LOOK = 1.0
+
+# Workers that are threads of the driver find the job here, and nothing is copied.
+_jobs: weakref.WeakValueDictionary[str, Job] = weakref.WeakValueDictionary()
+_latest: list[Job] = []  # keeps the job that this process last received
+_unpacking = threading.Lock()
+
+
+class Lacking(NamedTuple):
+    """A worker's answer when it has not been sent the job."""
+
+    worker: str
+
+
+class Interrupted:
+    """A worker's answer after Ctrl-C. Raised, that would end some kinds of worker."""
+
+
+Answer = Outcome | Lacking | Interrupted
+
+
+class Parcel:
+    """A job with the user's code in it, so that workers need neither the files nor their state."""
+
+    def __init__(self, job: Job, modules: Iterable[ModuleType]) -> None:
+        self.token = uuid.uuid4().hex
+        self._job, self._modules = job, modules
+        _jobs[self.token] = job
+
+    @cached_property
+    def content(self) -> bytes:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        ours = [module for module in self._modules if module.__name__ not in registered]
+        for module in ours:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            return cloudpickle.dumps(self._job)
+        except (pickle.PicklingError, TypeError, RuntimeError, AttributeError) as error:
+            raise TypeError(
+                f"The net, the data or the method cannot be sent to another process ({error}). "
+                "Remove that object, or pass workers=1 to run in this process."
+            ) from error
+        finally:
+            for module in ours:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+def work(token: str, index: int, content: bytes | None = None) -> Answer:
+    with _unpacking:
+        job = _jobs.get(token)
+        if job is None:
+            if content is None:
+                return Lacking(f"{socket.gethostname()} {os.getpid()}")
+            _latest.clear()
+            job = _jobs[token] = pickle.loads(content)
+            _latest.append(job)
+    try:
+        with own_card():
+            return job.run(index)
+    except KeyboardInterrupt:
+        return Interrupted()
+
+
+def forget(token: str) -> None:
+    _latest[:] = [job for job in _latest if job is not _jobs.get(token)]
+
+
+def serve(driver: int) -> None:
+    """Set up a process of our own. A driver that is killed cannot stop it, so it keeps watch."""
+    tqdm.tqdm.set_lock(threading.RLock())  # The default is a semaphore, which a kill would leak.
+
+    def watch() -> None:
+        try:
+            process = psutil.Process(driver)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_SECONDS_PER_LOOK)
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
