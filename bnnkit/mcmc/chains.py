@@ -20,10 +20,9 @@ from bnnkit.errors import DivergenceError
 from bnnkit.mcmc import defaults
 from bnnkit.mcmc.integrator import NativeLangevin, langevin_for
 from bnnkit.mcmc.metropolis import Metropolis
-from bnnkit.mcmc.recording import Recorder
+from bnnkit.mcmc.recording import Recorder, log_prior_at
 from bnnkit.mcmc.tuning import Tuner
 from bnnkit.model.bnn import NOISE
-from bnnkit.model.gains import independent_log_prior
 from bnnkit.schedules import Cyclical, Schedule, Step
 
 _MOST_RETRIES = 8
@@ -181,14 +180,15 @@ class Chains:
         """
         run, langevin = self._run, self._langevin
         is_tuned = self._plan.lr is None
+        if NOISE not in run.bnn.sites:
+            return self._take(block, is_corrected)
         start = langevin.position.clone()
         self._take(block, is_corrected)
-        if NOISE not in run.bnn.sites:
-            return
         chance = _NOISE_LEAP_SDS * math.sqrt(self._plan.temperature / (2 * run.num_rows))
 
         def leap(since: Tensor) -> Tensor:
-            return run.layout.views(langevin.position - since)[NOISE].amax(1) - chance
+            now, then = (run.layout.views(flat)[NOISE] for flat in (langevin.position, since))
+            return (now - then).amax(1) - chance
 
         while is_tuned and block[0].burning_in and leap(start).max() > _LEAP_IN_BLOCK:
             self._watch.step -= len(block)
@@ -197,7 +197,8 @@ class Chains:
             langevin.redraw(self._plan.temperature)
             self._take(block, is_corrected)
         most = _LEAP_IN_CYCLE if is_tuned else _LEAP_AT_GIVEN_LR
-        self._watch.require(leap(self._safe_position) < most, "its inferred noise has run away")
+        reason = "its inferred noise has run away"
+        return self._watch.require(leap(self._safe_position) < most, reason)
 
     def _take(self, block: list[Step], is_corrected: bool) -> None:
         first, langevin, temperature = block[0], self._langevin, self._plan.temperature
@@ -212,7 +213,7 @@ class Chains:
             values = langevin.advance(sizes, temperature * first.noisy)
         self._watch.look_at(values, langevin.position)
         # With bounded gradients, as under tanh and a Laplace prior, a runaway stays finite.
-        kinetic = langevin.whitened_momentum().square().sum(1) / 2
+        kinetic = langevin.kinetic_energy()
         self._watch.require(kinetic < _RUNAWAY * self._energy, "its energy has run away")
         if isinstance(self._plan.schedule, Cyclical) and not first.burning_in:
             self.recorder.follow(values)
@@ -250,10 +251,10 @@ class Chains:
         self.tuner.forget()
 
     def _mark_safe(self) -> None:
-        self._safe_position = self._langevin.position.clone()
+        self._safe_position.copy_(self._langevin.position)
         if self._plan.lr is None and not self._windows:
             # Past the warm-up a tuned chain is near equilibrium, so less heat is a runaway.
-            kinetic = self._langevin.whitened_momentum().square().sum(1) / 2
+            kinetic = self._langevin.kinetic_energy()
             thermal = (self._run.layout.size + 50) * max(1.0, self._plan.temperature)
             self._energy = (kinetic + thermal) * _RUNAWAY_WHEN_SETTLED / _RUNAWAY
 
@@ -269,8 +270,7 @@ class Chains:
         position = langevin.position
         value = langevin.add_gradient(torch.zeros_like(position), next(langevin.batches), 1.0)
         self._watch.require(value.isfinite(), "its log-likelihood is not finite at the start")
-        log_prior = independent_log_prior(run.bnn.sites, run.layout.views(position))
-        potential = value.abs() * run.batches.per_epoch + log_prior.abs()
+        potential = value.abs() * run.batches.per_epoch + log_prior_at(run, position).abs()
         return potential + position.shape[1] * max(1.0, self._plan.temperature)
 
 

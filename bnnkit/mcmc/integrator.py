@@ -12,6 +12,7 @@ from torch import Tensor
 from bnnkit.data.batches import ArrayRows
 from bnnkit.engine.dense import find_kernel
 from bnnkit.engine.gradient import AddGradient
+from bnnkit.engine.groups import in_groups
 from bnnkit.engine.joint import JointGradient
 from bnnkit.engine.layout import Layout
 from bnnkit.engine.run import Run
@@ -108,10 +109,18 @@ class Langevin:
             self._noise.normal_(generator=self.generator)
             self.momentum.addcmul_(self._noise, self.root_mass, value=spread)
 
-    def whitened_momentum(self, gradient: Tensor | None = None) -> Tensor:
+    def whitened_momentum(self, gradient: Tensor) -> Tensor:
         """m / sqrt(M), which is N(0, T) once the `gradient` at this position closes the step."""
-        momentum = self.momentum if gradient is None else self.momentum + self.owed * gradient
-        return momentum / self.root_mass
+        return self.momentum.add(gradient, alpha=self.owed).div_(self.root_mass)
+
+    def kinetic_energy(self, gradient: Tensor | None = None) -> Tensor:
+        """Of each chain, in float64. Without a `gradient`, the step is left unclosed."""
+
+        def energy(momentum: Tensor, *gradient: Tensor) -> Tensor:
+            closed = momentum.add(*gradient, alpha=self.owed) if gradient else momentum
+            return (closed / self.root_mass).double().square_().sum(1) / 2
+
+        return in_groups(energy, self.momentum, *([] if gradient is None else [gradient]))
 
 
 class NativeLangevin(Langevin):

@@ -51,11 +51,11 @@ class Metropolis:
             decay = chains.decay**length
             chains.thermalise(decay, math.sqrt((1 - decay**2) * temperature))
             start = chains.position.clone(), -chains.momentum, log_likelihood, log_prior, gradient
-            energy = self._kinetic() - log_likelihood - log_prior
+            energy = chains.kinetic_energy() - log_likelihood - log_prior
             self._leapfrog(gradient, h, length, backwards=choices.random() < 0.5)
             log_likelihood, log_prior, gradient = evaluate_fully(self._run, chains)
             chains.momentum.add_(gradient, alpha=h / 2)
-            error = self._kinetic() - log_likelihood - log_prior - energy
+            error = chains.kinetic_energy() - log_likelihood - log_prior - energy
             chance = (-error / temperature).exp().nan_to_num(0.0).clamp(max=1)
             is_accepted = self._uniform() < chance
             end = chains.position, chains.momentum, log_likelihood, log_prior, gradient
@@ -91,9 +91,6 @@ class Metropolis:
         rate = self.accepted / max(1, self.proposed)
         self.accepted, self.proposed = torch.zeros_like(rate), 0
         return rate
-
-    def _kinetic(self) -> Tensor:
-        return self._chains.whitened_momentum().double().square().sum(1) / 2
 
     def _uniform(self) -> Tensor:
         position = self._chains.position

@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from bnnkit.engine.groups import in_groups
 from bnnkit.engine.run import Run
 from bnnkit.mcmc.integrator import Langevin
 from bnnkit.model.gains import independent_log_prior
@@ -21,8 +22,12 @@ def evaluate_fully(run: Run, chains: Langevin) -> tuple[Tensor, Tensor, Tensor]:
     log_likelihood = position.new_zeros(len(position), dtype=torch.float64)
     for batch in run.batches.epoch(len(position)):
         log_likelihood += chains.add_gradient(gradient, batch, batch.y.shape[1] / run.num_rows)
-    log_prior = independent_log_prior(run.bnn.sites, run.layout.views(position))
-    return log_likelihood, log_prior.double(), gradient
+    return log_likelihood, log_prior_at(run, position), gradient
+
+
+def log_prior_at(run: Run, position: Tensor) -> Tensor:
+    sites, views = run.bnn.sites, run.layout.views
+    return in_groups(lambda few: independent_log_prior(sites, views(few)), position).double()
 
 
 class Recorder:
@@ -45,15 +50,22 @@ class Recorder:
         layout, position = self._run.layout, self._chains.position
         log_likelihood, log_prior, gradient = evaluate_fully(self._run, self._chains)
         momentum = self._chains.whitened_momentum(gradient)
-        deviation = position - self._centre
-        others = (deviation.sum(0) - deviation) / max(1, len(position) - 1)
+        total = position.sum(0) - len(position) * self._centre
+
+        def per_tensor(position: Tensor, momentum: Tensor, gradient: Tensor) -> Tensor:
+            deviation = position - self._centre
+            others = (total - deviation) / max(1, len(log_prior) - 1)
+            terms = momentum.square(), -deviation * gradient, -others * gradient
+            return torch.stack([layout.means(term) for term in terms], dim=1)
+
+        kinetic, virial, control = in_groups(per_tensor, position, momentum, gradient).unbind(1)
         record = {
             "log_likelihood": log_likelihood,
             "log_prior": log_prior,
             "potential": -log_likelihood - log_prior,
-            "kinetic_temperature": layout.means(momentum.square()),
-            "virial": -layout.means(deviation * gradient),
-            "control": -layout.means(others * gradient),
+            "kinetic_temperature": kinetic,
+            "virial": virial,
+            "control": control,
         }
         if self._run.batches.per_epoch > 1:
             record["minibatch_temperature"] = self._along_noise(momentum, gradient)
@@ -87,13 +99,13 @@ class Recorder:
         Those few directions decide the predictions and take nearly all of the noise's heat, which
         a mean over all weights hides.
         """
-        readings = []
+        readings, error = [], torch.empty_like(gradient)
+        overall = momentum.norm(dim=1).square() / momentum.shape[1]
         for batch in itertools.islice(self._run.batches.endless(len(momentum)), _NOISE_DIRECTIONS):
-            error = -gradient
-            self._chains.add_gradient(error, batch, 1.0)
-            error /= self._chains.root_mass
-            reading = (momentum * error).sum(1).square() / error.square().sum(1)
-            readings.append(torch.where(reading.isfinite(), reading, momentum.square().mean(1)))
+            self._chains.add_gradient(torch.neg(gradient, out=error), batch, 1.0)
+            length = error.div_(self._chains.root_mass).norm(dim=1)
+            reading = (error.mul_(momentum).sum(1) / length).square()
+            readings.append(torch.where(reading.isfinite(), reading, overall))
         return torch.stack(readings).mean(0)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.batches import ArrayRows, Batch
+from bnnkit.engine.groups import in_groups
 from bnnkit.engine.run import Run
 from bnnkit.mcmc.integrator import Langevin
 from bnnkit.mcmc.recording import evaluate_fully
@@ -57,17 +58,19 @@ class Tuner:
         self._along = self._sums.new_zeros(())  # the whitened noise's variance along itself
 
     def observe(self) -> None:
+        position = self._chains.position
         gradient = self._gradient(next(self._batches))
-        noise = torch.zeros_like(gradient)
+        self._sums[0] += self._mean_squares(gradient)
         if self._is_noisy:
-            second, third, fourth = (self._gradient(next(self._batches)) for _ in range(3))
-            noise = (gradient - second) / math.sqrt(2)
-            direction = (third - fourth) / self._chains.root_mass
-            along = (noise / self._chains.root_mass * direction / _norm(direction)).sum(1)
+            noise = self._less_another(gradient).div_(math.sqrt(2))
+            self._sums[1] += self._mean_squares(noise)
+            direction = self._less_another(self._gradient(next(self._batches)))
+            for vectors in (noise, direction):
+                vectors.div_(self._chains.root_mass)
+            along = direction.div_(_norm(direction)).mul_(noise).sum(1)
             self._along += along.nan_to_num(0.0).double().square().mean()
-        shift = self._chains.position - self._origin
-        terms = (gradient, noise, shift)
-        self._sums += torch.stack([self._run.layout.means(t.double() ** 2).mean(0) for t in terms])
+        shift = torch.sub(position, self._origin, out=gradient)
+        self._sums[2] += self._mean_squares(shift)
         self._shift += shift.mean(0)
         self._count += 1
 
@@ -154,7 +157,7 @@ class Tuner:
     def _energies(self) -> tuple[Tensor, Tensor]:
         """Each chain's total and kinetic energy."""
         log_likelihood, log_prior, gradient = evaluate_fully(self._run, self._chains)
-        kinetic = self._chains.whitened_momentum(gradient).double().square().sum(1) / 2
+        kinetic = self._chains.kinetic_energy(gradient)
         return kinetic - log_likelihood - log_prior, kinetic
 
     def inflation(self, h: float) -> float:
@@ -172,22 +175,35 @@ class Tuner:
         position, root_mass = self._chains.position, self._chains.root_mass
         start, batch = position.clone(), next(self._batches)
         gradient = self._gradient(batch)
-        curvature = _norm(gradient / root_mass).square().clamp(min=1.0)
-        shortest = 1e-4 * _norm(start * root_mass)  # keeps the difference above rounding error
+        change = torch.empty_like(gradient)
+        curvature = _norm(torch.div(gradient, root_mass, out=change)).square().clamp(min=1.0)
+        # This keeps the difference above rounding error.
+        shortest = 1e-4 * _norm(torch.mul(start, root_mass, out=change))
         for _ in range(_POWER_ITERATIONS):
             distance = torch.maximum(2 * curvature.rsqrt(), shortest)
-            position.add_(self._direction / _norm(self._direction) * distance / root_mass)
-            change = (self._gradient(batch) - gradient) / root_mass / distance
+            torch.mul(self._direction, distance / _norm(self._direction), out=change)
+            position.addcdiv_(change, root_mass)
+            self._chains.add_gradient(torch.neg(gradient, out=change), batch, 1.0)
             position.copy_(start)
-            is_usable = _norm(change).isfinite() & (_norm(change) > 0)
-            self._direction = torch.where(is_usable, change, self._direction)
-            curvature = torch.where(is_usable, _norm(change), curvature)
+            length = _norm(change.div_(root_mass).div_(distance))
+            is_usable = length.isfinite() & (length > 0)
+            torch.where(is_usable, change, self._direction, out=self._direction)
+            curvature = torch.where(is_usable, length, curvature)
         return float(curvature.max())
 
     def _gradient(self, batch: Batch) -> Tensor:
         gradient = torch.zeros_like(self._chains.position)
         self._chains.add_gradient(gradient, batch, 1.0)
         return gradient
+
+    def _less_another(self, gradient: Tensor) -> Tensor:
+        """Subtract, in place, the gradient on the next batch."""
+        self._chains.add_gradient(gradient, next(self._batches), -1.0)
+        return gradient
+
+    def _mean_squares(self, vectors: Tensor) -> Tensor:
+        """Per tensor, over all chains."""
+        return in_groups(lambda v: self._run.layout.means(v.double().square_()), vectors).mean(0)
 
 
 def _norm(vectors: Tensor) -> Tensor:
