@@ -25,7 +25,11 @@ class _Probe(NamedTuple):
 
 
 def probe_quantities(
-    samples: Samples, prediction: Prediction, global_values: Mapping[str, Tensor]
+    samples: Samples,
+    prediction: Prediction,
+    global_values: Mapping[str, Tensor],
+    *,
+    with_noise: bool = True,
 ) -> Quantities:
     """The globals [chains, draws], then outputs on evenly spread rows of the prediction.
 
@@ -37,7 +41,7 @@ def probe_quantities(
     if isinstance(likelihood := samples.bnn.likelihood, Classification):
         probes += _class_probes(prediction, rows, likelihood, floor=math.log(precision.tiny))
     else:
-        probes += _regression_probes(prediction, rows)
+        probes += _regression_probes(prediction, rows, with_noise)
     values = torch.stack([probe.values.cpu().double() for probe in probes], dim=-1)
     by_cycle = values.reshape(samples.chains, -1, samples.draws_per_cycle, len(probes))
     return Quantities(
@@ -64,7 +68,9 @@ def _class_probes(
             yield _Probe(_name("logit", row, index), _series(logits, index), magnitude)
 
 
-def _regression_probes(prediction: Prediction, rows: np.ndarray) -> Iterator[_Probe]:
+def _regression_probes(
+    prediction: Prediction, rows: np.ndarray, with_noise: bool
+) -> Iterator[_Probe]:
     means, noise = prediction.draws[:, rows], prediction.noise[:, rows]
     noise_per_row = bool((noise != noise[:, :1]).any())
     per_row = MOST_PROBES // len(rows) // (1 + noise_per_row)
@@ -74,7 +80,8 @@ def _regression_probes(prediction: Prediction, rows: np.ndarray) -> Iterator[_Pr
             mean = _series(means[:, position], index)
             log_noise = _series(noise[:, position], index).double().log()
             yield _Probe(_name("mean", row, label), mean, mean.abs().max())
-            if noise_per_row or (position == 0 and log_noise.min() < log_noise.max()):
+            varies = noise_per_row or (position == 0 and log_noise.min() < log_noise.max())
+            if with_noise and varies:
                 name = _name("log_noise", row if noise_per_row else None, label)
                 yield _Probe(name, log_noise, log_noise.abs().max() + 1)
 

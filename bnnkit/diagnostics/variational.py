@@ -10,11 +10,13 @@ from bnnkit.checks import listed
 from bnnkit.diagnostics.mixing import measure_mixing
 from bnnkit.diagnostics.probes import probe_quantities
 from bnnkit.diagnostics.verdict import Advice, Diagnostics, Finding, Status, judge
+from bnnkit.model.bnn import NOISE
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.variational.posterior import StoredDraws, VariationalFit
 
 _ADVICE = Advice(
     more_draws="Raise draws in the schedule.",
+    low_ess="If the restarts agree, raise draws in the schedule, and otherwise raise chains.",
     drifting="Run more epochs per cycle, or discard more cycles with burn_in.",
     disagreeing=(
         "Restarts often settle in different optima of a net. Their mixture, which this fit "
@@ -39,7 +41,13 @@ def assess_variational(fit: VariationalFit, prediction: Prediction, data: Any) -
     if len(prediction.draws) != fit.default_draws:  # too few are stored, so it drew afresh
         prediction = StoredDraws(fit).predict(data[0], seed=0)
     # Not the log-prior: point estimates, and means of tiny spread, differ between any two fits.
-    quantities = probe_quantities(fit, prediction, {"log_likelihood": fit.log_likelihood(data)})
+    # For the same reason, not a noise that is a point estimate, as under rank-1.
+    quantities = probe_quantities(
+        fit,
+        prediction,
+        {"log_likelihood": fit.log_likelihood(data)},
+        with_noise=NOISE not in fit.bnn.sites or bool(fit.guide().std[NOISE].any()),
+    )
     further = [Finding(Status.PASSED, _NOT_EXACT), *doubts]
     return replace(judge(measure_mixing(quantities), None, _ADVICE, further), elbo=fit.trace)
 
@@ -47,7 +55,7 @@ def assess_variational(fit: VariationalFit, prediction: Prediction, data: Any) -
 def _check_progress(fit: VariationalFit) -> Iterator[Finding]:
     earlier, later, span = _two_stretches(fit)
     if earlier.shape[1] < 2 or later.shape[1] < 2:
-        text = "The run is too short to show whether the ELBO has levelled off. Run more epochs."
+        text = f"The run is too short to show whether the ELBO has levelled off. {_longer(fit)}"
         yield Finding(Status.WARNING, text)
         return
     gain = later.mean(1) - earlier.mean(1)
@@ -59,14 +67,21 @@ def _check_progress(fit: VariationalFit) -> Iterator[Finding]:
         yield Finding(
             Status.WARNING,
             f"The ELBO is still improving in {int(rising.sum())} of {fit.chains} restarts, by up "
-            f"to {gain[rising].max() / rows:.3g} nats a row over {span}. Run more epochs.",
+            f"to {gain[rising].max() / rows:.3g} nats a row over {span}. {_longer(fit)}",
         )
     elif _is_one_stretch(fit) and "Cyclical" in fit.settings["schedule"]:
         yield Finding(
             Status.WARNING,
             "The ELBO may be still improving: one cycle levels off merely because its step "
-            "shrinks to zero. Run at least two cycles.",
+            "shrinks to zero. Pass cycles=2 or more.",
         )
+
+
+def _longer(fit: VariationalFit) -> str:
+    if "Cyclical" not in fit.settings["schedule"]:
+        return "Raise epochs in the schedule."
+    cycles = int(fit.trace.steps[-1]) // fit.settings["cycle_steps"]
+    return f"Pass cycles={2 * cycles}, or a schedule with more epochs."
 
 
 def _is_one_stretch(fit: VariationalFit) -> bool:
@@ -96,6 +111,7 @@ def _check_collapse(fit: VariationalFit) -> Iterator[Finding]:
         yield Finding(
             Status.WARNING,
             f"The guide has collapsed onto the prior in {listed(names)}: no weight there has "
-            "learnt from the data, so predictions may ignore the inputs. Scale the inputs and "
-            "targets to about 1, widen the prior, use a smaller net, or lower kl_weight.",
+            "learnt from the data, so predictions may ignore the inputs. Scale the inputs to "
+            "about 1, and real targets with the likelihood's standardize=y_train. Or widen the "
+            "prior, use a smaller net, or lower kl_weight.",
         )

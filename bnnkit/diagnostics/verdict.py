@@ -43,6 +43,7 @@ class Advice:
     """What to change, in the words of the method that made the draws."""
 
     more_draws: str = "Run the chains for longer."
+    low_ess: str | None = None  # where more draws may not cure it
     drifting: str = "Discard a longer warm-up."
     disagreeing: str = "Run the chains for longer, or with a larger step."
     too_cold: str = "Raise lr, or run more epochs."
@@ -115,7 +116,8 @@ def _check_mixing(mixing: Mixing, advice: Advice) -> Iterator[Finding]:
         yield Finding(
             Status.WARNING,
             f"The median effective sample size is {ess:.0f}, below {LOW_ESS}, so averages over "
-            f"these draws are rough, and tail probabilities more so. {advice.more_draws}",
+            f"these draws are rough, and tail probabilities more so. "
+            + (advice.low_ess or advice.more_draws),
         )
 
 
@@ -157,7 +159,8 @@ def _check_rhat(mixing: Mixing, advice: Advice) -> Finding:
             f"R-hat is above its limit of {limits.typical:.3f} for {' and '.join(high_globals)}."
         )
     ceiling = f", and none may exceed {limits.worst:.3f}" if one_far else ""
-    sentences.append(f"The largest R-hat is {rhat[worst]:.3f}, for {worst}{ceiling}.")
+    largest = f"{rhat[worst]:.3f}" if rhat[worst] < 1000 else f"{rhat[worst]:.3g}"
+    sentences.append(f"The largest R-hat is {largest}, for {worst}{ceiling}.")
     sentences.append(advice.drifting if drifting else advice.disagreeing)
     return Finding(Status.FAILED, " ".join(sentences))
 
