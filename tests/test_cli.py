@@ -1,6 +1,7 @@
 import json
 import re
 
+import pandas as pd
 import pytest
 
 import bnnkit as bk
@@ -30,24 +31,45 @@ def test_every_method_writes_a_posterior_that_loads_as_printed(method, tmp_path,
     assert "temperature" in repr(bk.load(tmp_path / "calibration.safetensors"))
 
 
+def test_a_sweep_writes_its_page_and_table_and_a_rerun_only_reads(tmp_path, capsys):
+    flags = ["--prior", "gaussian", "laplace", "--temperature", "0.1", "1", "--repeats", "1"]
+    command = ["sweep", *flags, "--epochs", "3", "--chains", "1", "--workers", "1"]
+    tables = []
+    for _ in range(2):
+        assert main([*command, "--out", str(tmp_path)]) == 0
+        tables.append(pd.read_csv(tmp_path / "study.csv"))
+    pd.testing.assert_frame_equal(*tables)  # with the same seconds
+    assert tables[0]["prior"].tolist() == ["gaussian"] * 2 + ["laplace"] * 2 + ["SGD"]
+    assert tables[0]["nll"].nunique() == 5
+    assert "No claim about the priors" in capsys.readouterr().out
+    assert "No claim about the priors" in (tmp_path / "study.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--data", "imagenet"], "invalid choice"),
-        (["--data", "mnist", "--root", "."], "--download"),
-        (["--prior", "matern"], "meets no filter"),
-        (["--chains", "0"], "chains must be at least 1"),
-        (["--temperature", "-1"], "temperature must be positive"),
-        (["--method", "swag", "--temperature", "0.1"], "has no --temperature"),
-        (["--device", "gpu"], "cannot be used"),
-        (["--out", "taken/run"], "not a writable folder"),
+        (["run", "--data", "imagenet"], "invalid choice"),
+        (["run", "--data", "mnist", "--root", "."], "--download"),
+        (["run", "--prior", "matern"], "meets no filter"),
+        (["run", "--chains", "0"], "chains must be at least 1"),
+        (["run", "--temperature", "-1"], "temperature must be positive"),
+        (["run", "--method", "swag", "--temperature", "0.1"], "has no --temperature"),
+        (["run", "--device", "gpu"], "cannot be used"),
+        (["run", "--out", "taken/run"], "not a writable folder"),
+        (["sweep", "--out", "taken/run"], "--out taken/run is not a writable folder"),
+        (["sweep", "--prior", "gaussian", "matern"], "meets no filter"),
+        (["sweep", "--temperature", "1", "-1"], "--temperature must be positive"),
+        (["sweep", "--kl-weight", "0.1"], "has no --kl-weight"),
+        (["sweep", "--method", "laplace", "--augment", "flip"], "has no --augment"),
+        (["sweep", "--ood", "digits"], "another data set"),
+        (["sweep", "--workers", "2", "--scheduler", "x"], "not allowed with"),
     ],
 )
 def test_a_mistake_gets_one_line(flags, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "taken").touch()
     try:
-        status = main(["run", *flags])
+        status = main(flags)
     except SystemExit as stop:
         status = stop.code
     (line,) = capsys.readouterr().err.splitlines()

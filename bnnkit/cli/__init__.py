@@ -4,10 +4,13 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
 from typing import NoReturn
 
 import bnnkit as bk
-from bnnkit.cli import run
+from bnnkit.cli import run, sweep
+
+_COMMANDS = {"run": run, "sweep": sweep}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,13 +22,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="bnnkit", description="Bayesian neural networks that you can check.")
     parser.add_argument("--version", action="version", version=bk.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    run.add_arguments(commands.add_parser("run", help=run.__doc__, description=run.__doc__))
+    for name, command in _COMMANDS.items():
+        about = command.__doc__
+        command.add_arguments(commands.add_parser(name, help=about, description=about))
     options = parser.parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            return run.run(options)
-    except (ValueError, TypeError, OSError, bk.DivergenceError) as error:
+            return _COMMANDS[options.command].run(options)
+    except (ValueError, TypeError, OSError, BrokenExecutor, bk.DivergenceError) as error:
         _say(str(error).replace("download=True", "--download").replace("root=", "--root"))
         return 1
     except KeyboardInterrupt:

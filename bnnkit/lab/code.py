@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import hashlib
 import importlib.util
 import inspect
 import site
@@ -13,6 +14,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+_KNOWN_BY_RELEASE = ("bnnkit", "numpy", "pandas", "pyro", "torch")
+_IMMUTABLE_TYPE = 1 << 8  # in __flags__
 # Python's own bookkeeping in a class. Some of it appears only once an instance has been copied.
 _BOOKKEEPING = frozenset(
     {
@@ -41,10 +44,13 @@ def installed_name(value: Any) -> str | None:
         return None
     name = "" if is_module else value.__qualname__
     found = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), module)
-    if name and found is not value and module.__name__ != "builtins":
+    is_compiled = isinstance(value, type) and value.__flags__ & _IMMUTABLE_TYPE
+    if name and found is not value and not is_compiled:
         return None  # made at run time, perhaps around the user's code
-    package = sys.modules.get(module.__name__.partition(".")[0])
-    release = str(getattr(package, "__version__", "")).partition("+")[0]
+    package = module.__name__.partition(".")[0]
+    release = str(getattr(sys.modules.get(package), "__version__", "")).partition("+")[0]
+    if package not in (*_KNOWN_BY_RELEASE, *sys.stdlib_module_names):
+        release += hashlib.sha256(source_of(module)).hexdigest()  # It may be the user's own.
     return f"{module.__name__}.{name} {release}"
 
 

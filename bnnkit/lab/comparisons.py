@@ -5,12 +5,15 @@ allows for few repeats and for unequal noise. Bonferroni's correction allows for
 of several: it counts every claim that could have been made.
 """
 
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 from bnnkit.lab.tables import Design
 
@@ -18,18 +21,19 @@ FALSE_CLAIM_RATE = 0.05  # for all claims about priors together, and again for c
 _NO_NOISE = 1e-12  # as a share of the NLL
 
 
-class Group(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Group:
     prior: str
     point: dict[str, Any]
-    nll: np.ndarray  # by repeat, and NaN where there is none
+    nll: np.ndarray  # by repeat, and not finite where there is none
 
-    @property
+    @cached_property
     def finished(self) -> int:
         return int(np.isfinite(self.nll).sum())
 
-    @property
+    @cached_property
     def mean(self) -> float:
-        return float(np.nanmean(self.nll))
+        return float(self.nll[np.isfinite(self.nll)].mean())
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Comparisons(NamedTuple):
 
 
 def compare(table: pd.DataFrame, design: Design) -> Comparisons:
-    groups = _groups(table[~design.is_baseline(table)], design)
+    groups = _groups(table, design)
     # A false overall claim for a group needs a claim at its own point, so one count covers both.
     level = FALSE_CLAIM_RATE / len(groups)
     points = _split(groups, lambda group: tuple(group.point.values()))
@@ -62,16 +66,18 @@ def compare(table: pd.DataFrame, design: Design) -> Comparisons:
 
 
 def _groups(table: pd.DataFrame, design: Design) -> list[Group]:
-    groups: dict[tuple[Any, ...], Group] = {}
+    scores: dict[tuple[Any, ...], np.ndarray] = defaultdict(lambda: np.full(design.repeats, np.nan))
     columns = [table[name].tolist() for name in ("repeat", "nll", "prior", *design.axes)]
     for repeat, nll, prior, *labels in zip(*columns, strict=True):
-        point = dict(zip(design.axes, labels, strict=True))
-        empty = Group(prior, point, np.full(design.repeats, np.nan))
-        groups.setdefault((prior, *labels), empty).nll[repeat] = nll if np.isfinite(nll) else np.nan
-    return list(groups.values())
+        if prior in design.priors:  # not the baseline
+            scores[prior, *labels][repeat] = nll
+    return [
+        Group(prior, dict(zip(design.axes, labels, strict=True)), nll)
+        for (prior, *labels), nll in scores.items()
+    ]
 
 
-def _split(groups: list[Group], by: Any) -> list[list[Group]]:
+def _split(groups: list[Group], by: Callable[[Group], Hashable]) -> list[list[Group]]:
     parts: dict[Any, list[Group]] = {}
     for group in groups:
         parts.setdefault(by(group), []).append(group)
@@ -101,12 +107,12 @@ def _cold(groups: list[Group], axis: str | None) -> list[Comparison]:
 
 
 def _test(better: Group, worse: Group, level: float) -> Comparison:
-    gaps = worse.nll - better.nll
-    gaps = gaps[np.isfinite(gaps)]
+    paired = np.isfinite(worse.nll) & np.isfinite(better.nll)
+    gaps = worse.nll[paired] - better.nll[paired]
     # The repeats that survive a divergence are no fair sample. Equal ones have ignored the seed.
     is_whole = better.finished == len(better.nll)
     if len(gaps) < 2 or not is_whole or np.ptp(gaps) <= _NO_NOISE * abs(worse.mean):
         return Comparison(better, worse, worse.mean - better.mean, np.inf)
     error = gaps.std(ddof=1) / np.sqrt(len(gaps))
-    needed = -stats.t.ppf(level, len(gaps) - 1) * error
+    needed = -special.stdtrit(len(gaps) - 1, level) * error
     return Comparison(better, worse, float(gaps.mean()), float(needed))

@@ -116,7 +116,7 @@ def _on_processes(job: Job, parcel: Parcel, workers: int) -> Answers:
         for pool in pools:
             pool.shutdown(kill_workers=True)
     if fatal := [job.cells[index] for index, count in deaths.items() if count >= _MOST_DEATHS]:
-        raise RuntimeError(
+        raise BrokenExecutor(
             f"The worker died in both tries of {len(fatal)} of the cells, first in {fatal[0]}. The "
             "others have finished. The usual cause is a lack of memory: pass fewer workers."
         )

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import signal
 import sys
 import threading
 import time
@@ -78,7 +79,8 @@ class Job:
         quiet = (
             {"progress": False} if "progress" in inspect.signature(cell.method).parameters else {}
         )
-        posterior = cell.method(bnn, self.train, seed=cell.seed, **quiet | cell.settings)
+        with _heeding_ctrl_c():
+            posterior = cell.method(bnn, self.train, seed=cell.seed, **quiet | cell.settings)
         if not isinstance(posterior, Posterior):
             raise TypeError(
                 f"The method must return a Posterior, got {type(posterior).__name__}. "
@@ -95,6 +97,28 @@ class Job:
         mixing = report.diagnostics.mixing
         r_hat = mixing.typical_rhat if mixing is not None and mixing.has("r_hat") else math.nan
         return Outcome(report.verdict, report.reasons[0], report.metrics, r_hat)
+
+
+@contextmanager
+def _heeding_ctrl_c() -> Iterator[None]:
+    """A method of several stages may build on one that Ctrl-C cut short, and show no sign."""
+    before = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(before):
+        yield
+        return
+    pressed = []
+
+    def note(number: int, frame: Any) -> None:
+        pressed.append(number)
+        before(number, frame)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if pressed:
+            raise KeyboardInterrupt
 
 
 @contextmanager

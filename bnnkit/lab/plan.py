@@ -21,7 +21,7 @@ Method = Callable[..., Posterior]
 Axes = dict[str, dict[Any, Any]]  # {setting: {label: value}}
 
 BASELINE = "SGD"  # in the table's column of priors
-MOST_CELLS = 100_000
+MOST_CELLS = 10_000
 _COLUMNS = (
     *("prior", "repeat", "error", "accuracy", "nll", "brier", "ece", "classwise_ece", "rmse"),
     *("coverage", "crps", "ood_auroc", "r_hat", "verdict", "seconds", "reason"),

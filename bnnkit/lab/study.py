@@ -1,5 +1,6 @@
 """The result of a sweep: its table, its curves and its page."""
 
+import math
 import textwrap
 import warnings
 from functools import partial
@@ -90,6 +91,7 @@ class Study:
             "study.html",
             design=design,
             metrics=metrics,
+            precision={metric: _precision(self._table[metric]) for metric in metrics},
             findings=self._findings(),
             comparisons=compare(self._table, design),
             rate=FALSE_CLAIM_RATE,
@@ -125,3 +127,11 @@ class Study:
         wrap = partial(textwrap.fill, width=100, initial_indent="- ", subsequent_indent="  ")
         lines = [wrap(text, break_on_hyphens=False) for text in self.findings]
         return "\n".join([f"Study of {shape}", *lines])
+
+
+def _precision(values: pd.Series) -> str:
+    """One format for a column: four decimals, or as many as suit the units of y."""
+    size = values[values.abs().between(0, math.inf, inclusive="neither")].abs().median()
+    if pd.isna(size) or 0.001 <= size < 10:
+        return ".4f"
+    return f",.{max(0, 3 - math.floor(math.log10(size)))}f"

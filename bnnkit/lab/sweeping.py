@@ -22,7 +22,7 @@ from bnnkit.lab.plan import Method, name_of, plan_cells, read_grid, read_priors
 from bnnkit.lab.preparing import prepare_job, writable_folder
 from bnnkit.lab.store import CellStore
 from bnnkit.lab.study import Study
-from bnnkit.lab.tables import CLASS_METRICS, REGRESSION_METRICS, Design, tabulate
+from bnnkit.lab.tables import CLASS_METRICS, REGRESSION_METRICS, Design, idle_settings, tabulate
 from bnnkit.likelihoods import Categorical
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.likelihoods.classification import Classification
@@ -85,8 +85,11 @@ def sweep(
     outcomes = _outcomes(job, store, executor, workers, progress)
     labels = {name: list(axis) for name, axis in axes.items()}
     design = Design(list(priors), labels, _metrics(job), repeats, has_baseline)
-    facts = _facts(job, priors, has_baseline)
-    return Study(tabulate(cells, outcomes, design), design, facts, _pass_on_warnings(outcomes))
+    table = tabulate(cells, outcomes, design)
+    notes = _notes(outcomes, idle_settings(table, design))
+    for note in notes[:_MOST_WARNINGS]:
+        warn(note)
+    return Study(table, design, _facts(job, priors, has_baseline), notes)
 
 
 def _outcomes(
@@ -97,8 +100,8 @@ def _outcomes(
     if store is not None and fingerprint.opaque:
         raise TypeError(
             f"The net, a prior or the method holds a {listed(sorted(fingerprint.opaque))}, in "
-            "which a change cannot be seen, so a stored cell could be stale. Remove it, or leave "
-            "out= away."
+            "which a change cannot be seen, so a stored cell could be stale. Remove it, or pass "
+            "out=None."
         )
     keys = [key_of(identity) for identity in identities]
     if fingerprint.opaque:
@@ -139,12 +142,10 @@ def _facts(job: Job, priors: dict[str, Any], has_baseline: bool) -> dict[str, st
     }
 
 
-def _pass_on_warnings(outcomes: list[Outcome]) -> list[str]:
-    """Workers have no voice of their own. Returns the warnings, for the page."""
-    said = Counter(text for outcome in outcomes for text in outcome.warnings)
-    notes = [f"In {count} of {len(outcomes)} fits: {text}" for text, count in said.most_common()]
+def _notes(outcomes: list[Outcome], idle: list[str]) -> list[str]:
+    """Doubts about the sweep, then the warnings of its cells, which workers cannot show."""
+    notes = [f"{name} made no difference in any cell. Does the method pass it on?" for name in idle]
     if all(outcome.verdict == DIVERGED for outcome in outcomes):
-        notes.insert(0, f"Every cell of the sweep diverged. The first: {outcomes[0].reason}")
-    for note in notes[:_MOST_WARNINGS]:
-        warn(note)
-    return notes
+        notes.append(f"Every cell of the sweep diverged. The first: {outcomes[0].reason}")
+    said = Counter(text for outcome in outcomes for text in outcome.warnings)
+    return notes + [f"In {n} of {len(outcomes)} fits: {text}" for text, n in said.most_common()]

@@ -72,6 +72,17 @@ def summarise(table: pd.DataFrame, design: Design) -> pd.DataFrame:
     return pd.DataFrame(columns).reset_index()
 
 
+def idle_settings(table: pd.DataFrame, design: Design) -> list[str]:
+    """The settings, and the seed, that never changed a result. The method may have dropped them."""
+    rows = table[~design.is_baseline(table)].dropna(subset="nll")
+    names, idle = [*design.axes, "seed"], []
+    for name in names:
+        scores = rows.groupby(["prior", *(other for other in names if other != name)])["nll"]
+        if (scores.size() > 1).any() and (scores.nunique() == 1).all():
+            idle.append(name)
+    return idle
+
+
 def to_csv(table: pd.DataFrame) -> str:
     return table.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\r\n")
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import socket
 import threading
 import time
@@ -73,7 +74,7 @@ def work(token: str, index: int, content: bytes | None = None) -> Answer:
             if content is None:
                 return Lacking(f"{socket.gethostname()} {os.getpid()}")
             _latest.clear()
-            job = _jobs[token] = pickle.loads(content)
+            job = _jobs[token] = _unpack(content)
             _latest.append(job)
     try:
         with own_card():
@@ -82,12 +83,24 @@ def work(token: str, index: int, content: bytes | None = None) -> Answer:
         return Interrupted()
 
 
+def _unpack(content: bytes) -> Job:
+    try:
+        return pickle.loads(content)
+    except Exception as error:
+        error.add_note(
+            "A worker could not rebuild the net, the data or the method. Give it the packages of "
+            "the driver, or pass workers=1 to run in the driver."
+        )
+        raise
+
+
 def forget(token: str) -> None:
     _latest[:] = [job for job in _latest if job is not _jobs.get(token)]
 
 
 def serve(driver: int) -> None:
     """Set up a process of our own. A driver that is killed cannot stop it, so it keeps watch."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver.
     tqdm.tqdm.set_lock(threading.RLock())  # The default is a semaphore, which a kill would leak.
 
     def watch() -> None:
