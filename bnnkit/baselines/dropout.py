@@ -15,7 +15,7 @@ from bnnkit.engine.residuals import best_log_noise
 from bnnkit.engine.run import start_run
 from bnnkit.errors import warn
 from bnnkit.model import BNN
-from bnnkit.model.bnn import NOISE
+from bnnkit.model.bnn import NOISE, with_fixed_gains
 from bnnkit.model.layers import dropout_rates
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction
@@ -34,6 +34,7 @@ class MCDropout(Posterior):
     """
 
     kind = "mc_dropout"
+    _mode = "dropout"
     single_fit = (
         "Dropout masks are independent draws around one fit, so they would pass R̂ however wrong "
         "the fit. Judge them by their scores on held-out data."
@@ -71,9 +72,6 @@ class MCDropout(Posterior):
 
     def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
         return self._nets._draws(count, generator)
-
-    def _run(self, draw: Draw, x: Inputs) -> Tensor:
-        return self.bnn.network(draw.weights, x, "dropout", draw.statistics)
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
         own = own_dropout(self.bnn, x)
@@ -122,7 +120,11 @@ def mc_dropout(bnn: BNN | Ensemble, data: Any = None, *, seed: int | None = 0) -
             "The likelihood's noise is unknown, and the net's weights do not show it. Pass data, "
             "bk.mc_dropout(bnn, (x, y)), or lift the net with Gaussian(std=...)."
         )
-    nets = bnn if isinstance(bnn, Ensemble) else _as_trained(bnn.adapted())
+    nets = (
+        bnn
+        if isinstance(bnn, Ensemble)
+        else _as_trained(with_fixed_gains(bnn, "MC dropout").adapted())
+    )
     if data is not None:
         nets = _fitted_to(nets, data, seed)
     return MCDropout(nets, _checked(_rates(nets.bnn)))

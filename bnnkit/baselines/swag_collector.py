@@ -13,7 +13,7 @@ from bnnkit.engine.layout import Layout
 from bnnkit.engine.residuals import fit_noise
 from bnnkit.engine.run import BatchSize, Run, start_run
 from bnnkit.model import BNN
-from bnnkit.model.bnn import NOISE, check_bnn
+from bnnkit.model.bnn import NOISE, with_fixed_gains
 from bnnkit.model.lifting import check_net
 from bnnkit.posterior.model_record import tensors_of
 
@@ -34,7 +34,7 @@ class SWAGCollector:
     """
 
     def __init__(self, bnn: BNN, *, rank: int = 20) -> None:
-        check_bnn(bnn)
+        bnn = with_fixed_gains(bnn, "SWAG")
         self._bnn, self._rank = bnn.adapted(), check_rank(rank)
         self._layout = Layout({name: s.shape for name, s in bnn.sites.items() if name != NOISE})
         self._last = self._layout.flatten(bnn.net_weights())

@@ -17,10 +17,11 @@ from bnnkit.engine.residuals import warn_of_unscaled_targets
 from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.engine.stopping import until_stopped
+from bnnkit.engine.trunk import past_trunk
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.model.bnn import BNN, with_fixed_gains
-from bnnkit.posterior.starts import Init, describe_init, starting_points
+from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
 from bnnkit.schedules import Constant, Step
 
 _MOST_SNAPSHOTS = 30
@@ -83,7 +84,7 @@ def swag(
     recipe = Recipe(optimizer or ("adam" if lr is None else "sgd"), lr, momentum, prior_weight)
     saved = Checkpoint(checkpoint, "swag")
     with start_run(
-        with_fixed_gains(bnn, "SWAG"),
+        with_fixed_gains(with_names_of(bnn, init), "SWAG"),
         data,
         batch_size=batch_size,
         seed=saved.seed(seed),
@@ -117,7 +118,8 @@ def swag(
             "init": describe_init(init),
         }
         saved.begin(run, options | vars(recipe), start=None if init == "fresh" else position)
-        trainer = Trainer(run, position, recipe, saved, ramp=dropped // 2, steps=total)
+        head = past_trunk(run, "train")
+        trainer = Trainer(head, position, recipe, saved, ramp=dropped // 2, steps=total)
         steps = _warmed_up(schedule.steps(per_epoch), dropped // 10 if lr is None else 0)
         last = position[0].clone()
 
@@ -134,7 +136,7 @@ def swag(
             return finish(run, store, moments.gaussian(), last, settings | marks)
 
         posterior = until_stopped(work, so_far)
-        warn_of_unscaled_targets(run, run.layout.flatten(posterior.mean))
+        warn_of_unscaled_targets(head, run.layout.flatten(posterior.mean))
         return posterior
 
 

@@ -16,11 +16,12 @@ from bnnkit.engine.progress import progress_bar
 from bnnkit.engine.residuals import fit_noise, warn_of_unscaled_targets
 from bnnkit.engine.run import BatchSize, Compile, Precision, start_run
 from bnnkit.engine.runtime import Device
+from bnnkit.engine.trunk import past_trunk
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.model.bnn import BNN, with_fixed_gains
 from bnnkit.posterior.samples import Samples
-from bnnkit.posterior.starts import Init, describe_init, starting_points
+from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
 from bnnkit.schedules import Step
 
 _WARM_UP = 0.05  # shares of the run
@@ -103,7 +104,7 @@ def train(
     check_choice("anneal", anneal, (True, False))
     saved = Checkpoint(checkpoint, "train")
     with start_run(
-        with_fixed_gains(bnn, "bk.train"),
+        with_fixed_gains(with_names_of(bnn, init), "bk.train"),
         data,
         batch_size=batch_size,
         seed=saved.seed(seed),
@@ -125,12 +126,13 @@ def train(
             "init": describe_init(init),
         }
         saved.begin(run, settings | vars(recipe), start=None if init == "fresh" else position)
-        trainer = Trainer(run, position, recipe, saved, ramp=int(_PRIOR_RAMP * total), steps=total)
+        head = past_trunk(run, "train")
+        trainer = Trainer(head, position, recipe, saved, ramp=int(_PRIOR_RAMP * total), steps=total)
         with progress_bar(total, "Training", progress) as bar:
             for _ in trainer.follow(_steps(total, anneal), bar, store):
-                fit_noise(run, position, trainer.prior_weight)
+                fit_noise(head, position, trainer.prior_weight)
                 store.add(position)
-        warn_of_unscaled_targets(run, position[0])
+        warn_of_unscaled_targets(head, position[0])
     settings |= trainer.settings() | run.settings
     return Ensemble.of_store(run.bnn, store, _method(members, trainer.prior_weight), settings)
 

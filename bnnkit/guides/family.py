@@ -1,8 +1,9 @@
 """The mathematics of a guide, apart from any values of its parameters."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pyro
 import pyro.distributions as dist
@@ -63,6 +64,12 @@ class Family:
     def for_run(self, run: Run) -> "Family":
         """The same family for the model as the data has shaped it."""
         return Family(run.bnn, self.rank)
+
+    def around(self, bnn: BNN) -> Self:
+        """The same family for a model with the same sites and layers."""
+        family = copy.copy(self)
+        family.bnn = bnn
+        return family
 
     def options(self) -> dict[str, Any]:
         """What rebuilds this family around a model, as plain JSON values."""

@@ -14,12 +14,13 @@ from bnnkit.engine.residuals import fit_noise
 from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.engine.stopping import until_stopped
+from bnnkit.engine.trunk import past_trunk
 from bnnkit.files import PathLike
 from bnnkit.mcmc import defaults
 from bnnkit.mcmc.chains import Chains, Plan
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Samples
-from bnnkit.posterior.starts import Init, describe_init, starting_points
+from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
 from bnnkit.schedules import Schedule, check_schedule, with_cycles
 
 
@@ -86,7 +87,7 @@ def sgmcmc(
     refresh = None if refresh is None else check_count("refresh", refresh)
     saved = Checkpoint(checkpoint, "sgmcmc")
     with start_run(
-        bnn,
+        with_names_of(bnn, init),
         data,
         batch_size=None if metropolis and batch_size == "auto" else batch_size,
         all_rows_up_to=defaults.ALL_ROWS_UP_TO,
@@ -95,7 +96,8 @@ def sgmcmc(
         compile=compile,
         augment=augment,
         precision=precision,
-    ) as run:
+    ) as whole:
+        run = past_trunk(whole)
         per_epoch = run.batches.per_epoch
         schedule = schedule or defaults.default_schedule(run)
         schedule = saved.extended(with_cycles(schedule, cycles))
@@ -109,7 +111,7 @@ def sgmcmc(
             fit_noise(run, position)
         position = run.with_gains(position, -1)
         options = {"chains": chains, **vars(plan), "init": describe_init(init)}
-        saved.begin(run, options, start=None if init == "fresh" else position)
+        saved.begin(whole, options, start=None if init == "fresh" else position)
         gradient = JointGradient(run, position, steps=total)
         runner = Chains(run, position, gradient, plan)
         saved.track(runner.store, gradient.likelihood.describe)
@@ -117,7 +119,7 @@ def sgmcmc(
         with progress_bar(total + sum(windows), f"Sampling {chains} chains", progress) as bar:
             return until_stopped(
                 lambda: runner.advance(windows, steps, saved, bar),
-                lambda marks: _samples(run, runner, options, saved.gradient_path(), marks),
+                lambda marks: _samples(whole, runner, options, saved.gradient_path(), marks),
             )
 
 

@@ -28,6 +28,7 @@ class Network:
         self, module: nn.Module, random: Collection[str], padding_rows: Mapping[str, int]
     ) -> None:
         self.module = module.eval()
+        self._forward: Callable[..., Any] = module
         self._slots = {name: slots for name, slots in _slots_of(module).items() if name in random}
         self._padding_rows = padding_rows
         norms = {
@@ -63,6 +64,17 @@ class Network:
         """Whether each draw needs its own running statistics to predict."""
         return bool(self._live_norms)
 
+    @property
+    def live_norms(self) -> list[nn.Module]:
+        """The layers that have those statistics."""
+        return list(self._live_norms.values())
+
+    def calling(self, forward: Callable[..., Any]) -> "Network":
+        """The same net, but `forward` runs in its place while it holds a draw."""
+        network = copy.copy(self)
+        network._forward = forward
+        return network
+
     def __call__(
         self, weights: Weights, x: Inputs, mode: Mode = "eval", statistics: Weights | None = None
     ) -> Tensor:
@@ -78,7 +90,7 @@ class Network:
                 layer.dropout = 0.0
             # The inside of `functional_call`, which itself refuses to run under Pyro's JIT.
             with _reparametrize_module(self.module, state):
-                result = self.module(*args, **kwargs)
+                result = self._forward(*args, **kwargs)
         finally:
             for layer in self._training[mode]:
                 layer.training = False

@@ -21,11 +21,13 @@ from bnnkit.data.inputs import (
 )
 from bnnkit.engine.memory import fits_with_room, require_memory
 from bnnkit.engine.runtime import choose_seed, seeded
+from bnnkit.engine.trunk import for_prediction
 from bnnkit.files import PathLike, Stored, nest, write_stored
 from bnnkit.likelihoods.classification import Classification
 from bnnkit.likelihoods.regression import Heteroscedastic, Regression
 from bnnkit.metrics.mixture import PIECE
 from bnnkit.model.bnn import BNN, NOISE
+from bnnkit.model.network import Mode
 from bnnkit.posterior.model_record import record_model
 from bnnkit.posterior.over_draws import Draw, over_draws
 from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction
@@ -41,6 +43,7 @@ class Posterior(ABC):
     """
 
     kind: ClassVar[str]  # names the type in a file
+    _mode: ClassVar[Mode] = "eval"
     default_draws = 100
     single_fit: str | None = None  # why R̂ cannot judge this posterior, if it cannot
 
@@ -155,8 +158,8 @@ class Posterior(ABC):
         self, x: Inputs, draws: Iterable[Draw], count: int
     ) -> tuple[Tensor, Tensor | None]:
         """The net's outputs as [draws, rows, ...] and any inferred log noise, on the CPU."""
-        convert = self.bnn.conversion(x)
-        device = self.bnn.device
+        bnn, x, convert = for_prediction(self.bnn, x, self._mode, count)
+        device = bnn.device
         size = sum(tensor.nbytes for tensor in named_inputs(x).values())
         if device.type != "cpu" and fits_with_room(2 * size, device):
             x = convert(x)  # One copy to the device, and not one for each draw.
@@ -165,7 +168,8 @@ class Posterior(ABC):
 
         def run(draw: Draw, rows: slice) -> Tensor:
             piece = convert(slice_rows(x, rows.start, rows.stop))
-            return self._run(draw, map_inputs(Tensor.clone, piece))  # A net may overwrite it.
+            own = map_inputs(Tensor.clone, piece)  # A net may overwrite it.
+            return bnn.network(draw.weights, own, self._mode, draw.statistics)
 
         outputs = torch.empty(0)
         pieces = [rows for rows, _ in in_pieces(x)]
@@ -176,9 +180,6 @@ class Posterior(ABC):
             if log_noise is not None:
                 log_noise[places] = block.weights[NOISE]
         return outputs, None if log_noise is None else log_noise.cpu()
-
-    def _run(self, draw: Draw, x: Inputs) -> Tensor:
-        return self.bnn.network(draw.weights, x, "eval", draw.statistics)
 
 
 def make_prediction(bnn: BNN, outputs: Tensor, log_noise: Tensor | None, index: Any) -> Prediction:

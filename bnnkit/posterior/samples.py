@@ -11,6 +11,7 @@ from bnnkit.data.batches import Batch
 from bnnkit.data.inputs import in_pieces, map_inputs
 from bnnkit.engine.memory import fits_with_room
 from bnnkit.engine.run import start_run
+from bnnkit.engine.trunk import past_trunk
 from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
 from bnnkit.model.bnn import BNN, NOISE, check_bnn
@@ -117,11 +118,13 @@ class Samples(Posterior):
         """Σ log p(y | x, w) over `data` for each draw, as [chains, draws]."""
 
         def of_piece(draw: Draw, piece: Batch) -> Tensor:
-            outputs = self._run(draw, map_inputs(Tensor.clone, piece.x))
+            x = map_inputs(Tensor.clone, piece.x)
+            outputs = run.bnn.network(draw.weights, x, self._mode, draw.statistics)
             return self.bnn.likelihood.log_prob(outputs, piece.y, draw.weights.get(NOISE)).sum()
 
         total = torch.zeros(self.chains, self.draws, dtype=torch.float64)
-        with start_run(self.bnn, data, batch_size=512, seed=0, device=self.bnn.device) as run:
+        with start_run(self.bnn, data, batch_size=512, seed=0, device=self.bnn.device) as whole:
+            run = past_trunk(whole, self._mode)
             for x, y in run.batches.in_order():
                 total += self._sums(of_piece, [Batch(part, y[rows]) for rows, part in in_pieces(x)])
         return total

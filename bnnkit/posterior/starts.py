@@ -8,6 +8,7 @@ from torch import Tensor
 from bnnkit.checks import listed
 from bnnkit.engine.run import Run
 from bnnkit.model.bnn import BNN, check_bnn
+from bnnkit.model.gains import gain_sites
 from bnnkit.posterior.base import Posterior
 
 Init = Literal["fresh", "net"] | Posterior
@@ -36,7 +37,9 @@ def starting_points(run: Run, init: Init, count: int) -> Tensor:
         if init == "fresh":
             return run.fresh_weights(count)
         return run.layout.flatten(run.bnn.net_weights()).repeat(count, 1)
-    shapes = {name: site.shape for name, site in init.bnn.sites.items()}
+    # A fit with fixed gains, such as a trained net, starts the inferred ones at 1.
+    gains = gain_sites(run.bnn.sites)
+    shapes = {name: site.shape for name, site in (gains | init.bnn.sites).items()}
     if different := [
         name for name, shape in run.layout.shapes.items() if shapes.get(name) != shape
     ]:
@@ -45,7 +48,10 @@ def starting_points(run: Run, init: Init, count: int) -> Tensor:
             'Pass one over the same weights, or "fresh".'
         )
     _check_same_names(run.bnn, init)
-    return run.layout.flatten(init.starts(count)).to(run.bnn.device, run.bnn.dtype)
+    starts = {name: w.to(run.bnn.device, run.bnn.dtype) for name, w in init.starts(count).items()}
+    return run.layout.flatten(
+        {name: site.loc.expand(count) for name, site in gains.items()} | starts
+    )
 
 
 def describe_init(init: Init) -> str:

@@ -15,6 +15,7 @@ from bnnkit.engine.progress import progress_bar
 from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.engine.stopping import until_stopped
+from bnnkit.engine.trunk import past_trunk
 from bnnkit.engine.watch import Watch
 from bnnkit.files import PathLike
 from bnnkit.guides.family import Family
@@ -124,7 +125,8 @@ def svi(
         total = schedule.total_epochs * per_epoch
         period = cycle_steps if training.anneals_every_cycle else total
         annealing = Annealing(int(anneal * cycle_steps), period)
-        elbo = Elbo(run, family, position, kl_weight, annealing, total)
+        head = past_trunk(run)
+        elbo = Elbo(head, family.around(head.bnn), position, kl_weight, annealing, total)
         optimiser: Optimiser = Adam(position, BETAS) if lr else RelativeAdam(position, family)
         largest = lr or training.mean_lr
         watch = Watch("ELBO", _fix(lr))
@@ -136,7 +138,7 @@ def svi(
             steps = one_draw_a_guide.steps(per_epoch)
             with progress_bar(total, f"Fitting a {family.name} guide", progress) as bar:
                 for step, value in ascend(
-                    run,
+                    head,
                     elbo.add_to,
                     optimiser,
                     steps,

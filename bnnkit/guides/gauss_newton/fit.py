@@ -20,6 +20,7 @@ from bnnkit.model.binding import bind
 from bnnkit.model.bnn import BNN, NOISE, with_fixed_gains
 from bnnkit.posterior.base import Draw
 from bnnkit.posterior.samples import Samples
+from bnnkit.posterior.starts import with_names_of
 
 _ARRAY_BATCH_SIZE = 512
 _SUBSETS = ("auto", "last_layer", "all")
@@ -76,8 +77,7 @@ def laplace(
     _check_tuning(tune, validation)
     subset = _checked_subset(subset)
     _check_centre(bnn, at)
-    if at is not None:  # Its weights expect the columns and labels in the order of their training.
-        bnn = bnn.adapted(schema=at.bnn.schema)
+    bnn = with_names_of(bnn, at)
     if batch_size == "auto" and isinstance(data, tuple | list):
         batch_size = _ARRAY_BATCH_SIZE
     with start_run(bnn, data, batch_size=batch_size, seed=seed, device=device) as run:

@@ -1,0 +1,198 @@
+"""Cut a net into a fixed trunk, which need run only once a row, and the head that is random.
+
+The cut is found by watching the net, so it needs no help from its class. A net that cannot be cut
+with certainty is left whole.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from bnnkit.data.inputs import Inputs, count_rows, map_inputs, named_inputs
+from bnnkit.model.bnn import BNN
+from bnnkit.model.layers import CONVOLUTIONS
+from bnnkit.model.network import Mode, Weights
+from bnnkit.model.randomness import host_randomness
+from bnnkit.model.tape import Given, Recorder, Result, Step, Tape, Weight, tensors_in
+
+_FIRST_PROBE, _SECOND_PROBE = (0, 1, 2), (1, 2)
+_ROUNDING = 1e-3  # as a share of a tensor's largest entry
+
+
+class Pass(NamedTuple):
+    tape: Tape
+    end: Any  # the source of the outputs
+    outputs: Tensor
+    rows: int
+
+
+@dataclass(frozen=True)
+class PerRow:
+    """An argument that is a multiple of the number of rows, as in `view(len(x), -1)`."""
+
+    count: int
+
+
+class Head:
+    """The recorded steps as a function of the trunk's features. It calls the net's own layers."""
+
+    def __init__(self, net: nn.Module, first: Pass, second: Pass) -> None:
+        """Two passes with different numbers of rows show what follows that number."""
+        self._net, self._end = net, first.end
+        self._steps = [
+            Step(a.call, a.structure, [*map(_general, a.leaves, b.leaves)])
+            for a, b in zip(first.tape.steps, second.tape.steps, strict=False)
+        ]
+        pairs = enumerate(zip(first.tape.given, second.tape.given, strict=False))
+        self._constants = {place: a for place, (a, b) in pairs if a.shape == b.shape}
+        self._shapes = {
+            place: given.shape[1:]
+            for place, given in enumerate(first.tape.given)
+            if place not in self._constants
+        }
+
+    @property
+    def has_convolutions(self) -> bool:
+        return any(isinstance(step.call, CONVOLUTIONS) for step in self._steps)
+
+    def __call__(self, *only: Tensor, **several: Tensor) -> Tensor:
+        features = [*only, *several.values()]
+        given = self._constants | dict(zip(self._shapes, features, strict=True))
+        results: list[Tensor] = []
+
+        def value(leaf: Any) -> Any:
+            if isinstance(leaf, Weight):
+                return attrgetter(leaf.name)(self._net)
+            if isinstance(leaf, Result | Given):
+                return results[leaf.number] if isinstance(leaf, Result) else given[leaf.number]
+            return _for_rows(leaf, len(features[0]))
+
+        for call, structure, leaves in self._steps:
+            args, kwargs = pytree.tree_unflatten([*map(value, leaves)], structure)
+            results += tensors_in(call(*args, **kwargs))
+        return value(self._end)
+
+    def features_of(self, other: Pass) -> Inputs | None:
+        """The inputs on which this head repeats `other`, or None if that took other steps."""
+        steps = [
+            Step(call, structure, [_for_rows(leaf, other.rows) for leaf in leaves])
+            for call, structure, leaves in self._steps
+        ]
+        given = other.tape.given
+        if not (
+            self._shapes
+            and other.tape.is_whole
+            and isinstance(other.end, Result)
+            and (steps, self._end) == (other.tape.steps, other.end)
+            and all(torch.equal(given[place], c) for place, c in self._constants.items())
+            and all(given[place].shape == (other.rows, *s) for place, s in self._shapes.items())
+        ):
+            return None
+        features = {str(place): given[place].contiguous() for place in self._shapes}
+        return features if len(features) > 1 else features.popitem()[1]
+
+
+class Cut(NamedTuple):
+    whole: BNN
+    head: Head
+
+    @property
+    def bnn(self) -> BNN:
+        """The same model, on features in place of inputs."""
+        whole = self.whole
+        return BNN(whole.network.calling(self.head), whole.sites, whole.likelihood, whole.schema)
+
+    def features(self, x: Inputs) -> Inputs | None:
+        """None if the net treats these rows in another way than those that showed the cut."""
+        with torch.no_grad():
+            return self.head.features_of(_watch(self.whole, self.whole.net_weights(), x, "eval"))
+
+
+def find_cut(bnn: BNN, x: Inputs, modes: Iterable[Mode] = ()) -> Cut | None:
+    """A cut that holds in eval mode and in `modes`, judged on a few rows of `x`."""
+    if not bnn.fixed:
+        return None
+    few, fewer = (_take(x, rows) for rows in (_FIRST_PROBE, _SECOND_PROBE))
+    devices = [bnn.device] if bnn.device.type == "cuda" else []
+    with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+        # Other weights expose a feature that depends on them in a way that was not recorded.
+        moved = {n: w + 0.1 * bnn.sites[n].sample() for n, w in bnn.net_weights().items()}
+        moved = {name: weight.requires_grad_() for name, weight in moved.items()}
+        before = _randomness(bnn.device)
+        first = _watch(bnn, bnn.net_weights(), few, "eval")
+        cut = None
+        for mode in dict.fromkeys(("eval", *modes)):
+            second = _watch(bnn, moved, fewer, mode)
+            cut = cut or Cut(bnn, Head(bnn.net, first, second))
+            if _randomness(bnn.device) != before or not _holds(cut, first, second, moved, mode):
+                return None
+    return cut if _spares_work(few, first) else None
+
+
+def _watch(bnn: BNN, weights: Weights, x: Inputs, mode: Mode) -> Pass:
+    net, recorders = bnn.net, []
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        held = {name: attrgetter(name)(net) for name in bnn.network.state(weights)}
+        recorders.append(Recorder(held, bnn.network.live_norms))
+        with recorders[0].watching(net):
+            return net(*args, **kwargs)
+
+    outputs = bnn.network.calling(forward)(weights, map_inputs(Tensor.clone, x), mode)
+    return Pass(recorders[0].tape, recorders[0].source_of(outputs), outputs, count_rows(x))
+
+
+def _holds(cut: Cut, first: Pass, second: Pass, weights: Weights, mode: Mode) -> bool:
+    """Whether features ignore the weights and the other rows, and the head acts as the net does."""
+    few, fewer = cut.head.features_of(first), cut.head.features_of(second)
+    if few is None or fewer is None:
+        return False
+    shared = [tensor[1:] for tensor in named_inputs(few).values()]
+    outputs = cut.bnn.network(weights, map_inputs(Tensor.clone, fewer), mode)
+    seed = torch.arange(1, outputs.numel() + 1).to(outputs).sin().view_as(outputs)
+    own, expected = (
+        [f, *torch.autograd.grad(f, [*weights.values()], seed, materialize_grads=True)]
+        for f in (outputs, second.outputs)
+    )
+    return _agree(shared, [*named_inputs(fewer).values()]) and _agree(own, expected)
+
+
+def _spares_work(x: Inputs, first: Pass) -> bool:
+    """False if all fixed weights come after the random ones, so that the features are just `x`."""
+    inputs = [tensor.flatten() for tensor in named_inputs(x).values()]
+    features = (given for given in first.tape.given if given.shape[:1] == (first.rows,))
+    return any(not any(torch.equal(f.flatten(), i) for i in inputs) for f in features)
+
+
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    pairs = (
+        (a.detach().double(), b.detach().double()) for a, b in zip(found, expected, strict=True)
+    )
+    return all(
+        torch.allclose(a, b, rtol=0, atol=_ROUNDING * float(b.abs().max())) for a, b in pairs
+    )
+
+
+def _general(first: Any, second: Any) -> Any:
+    if type(first) is int and first != second:
+        return PerRow(first // len(_FIRST_PROBE))
+    return first
+
+
+def _for_rows(leaf: Any, rows: int) -> Any:
+    return leaf.count * rows if isinstance(leaf, PerRow) else leaf
+
+
+def _take(x: Inputs, rows: Sequence[int]) -> Inputs:
+    return map_inputs(lambda tensor: torch.stack([tensor[row % len(tensor)] for row in rows]), x)
+
+
+def _randomness(device: torch.device) -> tuple[Any, ...]:
+    states = [torch.get_rng_state()]
+    states += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return host_randomness(), [state.numpy().tobytes() for state in states]
