@@ -22,6 +22,7 @@ from bnnkit.mcmc import sgmcmc
 from bnnkit.model import BNN, lift
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.prediction import Prediction
+from bnnkit.posterior.prior_predictive import prior_predictive
 from bnnkit.posterior.samples import Samples
 from bnnkit.variational import svi
 
@@ -57,6 +58,7 @@ __all__ = [
     "metrics",
     "nets",
     "plots",
+    "prior_predictive",
     "priors",
     "schedules",
     "sgmcmc",

@@ -79,6 +79,10 @@ def dense():
     return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
 
 
+def with_dropout(outputs=3):
+    return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Dropout(), nn.Linear(5, outputs))
+
+
 def normalised():
     layers = nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(), nn.LayerNorm(5), nn.Linear(5, 3)
     return nn.Sequential(*layers)

@@ -63,7 +63,7 @@ def summarise(table: pd.DataFrame, design: Design) -> pd.DataFrame:
         "diverged": verdicts == DIVERGED,
     }
     groups = table.assign(**flags).groupby(["prior", *design.axes], sort=False, dropna=False)
-    columns = {}
+    columns: dict[str, pd.Series] = {}
     for metric in design.metrics:
         columns |= {metric: groups[metric].mean(), f"{metric}_se": groups[metric].sem()}
     columns["r_hat"] = groups["r_hat"].max()

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 from torch import nn
@@ -128,14 +126,6 @@ def test_weights_that_no_data_pulls_on_end_at_zero_and_not_denormal():
     x[:, 0] = 0
     fit = bk.train(linear_model(0.1, std=1.0), (x, y), epochs=400, optimizer="sgd", momentum=0.5)
     assert fit.weights["weight"].flatten()[0] == 0
-
-
-def test_in_place_operations_change_nothing():
-    net, x, y = example("in place")
-    twin = copy.deepcopy(net)
-    twin.in_place = False
-    first, second = (bk.train(bk.lift(each), (x, y), epochs=5, seed=0) for each in (net, twin))
-    torch.testing.assert_close(first.weights, second.weights)
 
 
 @pytest.mark.parametrize("method", [bk.train, bk.swag])

@@ -6,8 +6,8 @@ from scipy import stats
 from torch import nn
 
 import bnnkit as bk
-from bnnkit.plots.prior import prior_predictive as plot
-from bnnkit.posterior.prior_predictive import prior_predictive
+from bnnkit import prior_predictive
+from bnnkit.plots import prior_predictive as plot
 
 REGRESSION = bk.likelihoods.Gaussian(0.1)
 

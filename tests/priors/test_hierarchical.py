@@ -1,5 +1,6 @@
 """Hierarchical priors: their density, and the sampler and the guides against quadrature."""
 
+import copy
 import math
 
 import numpy as np
@@ -170,6 +171,23 @@ def test_a_run_goes_on_from_the_weights_of_another():
         torch.testing.assert_close(second.weights[name][:, 0], weights[:, -1])
 
 
+def test_a_start_from_a_fit_with_fixed_gains_has_gains_of_one():
+    bnn, data = linear_problem()
+    first = bk.train(bk.lift(bnn.net, Gaussian(STD), bnn.likelihood), data, epochs=3, **QUIET)
+    still = {"schedule": Constant(1, draws=1, burn_in=0), "lr": 1e-12, "mass": 1.0, "chains": 1}
+    second = bk.sgmcmc(bnn, data, init=first, **still, **QUIET)
+    torch.testing.assert_close(second.weights["weight"], first.weights["weight"])
+    assert second.weights["weight.log_gain"].abs().max() < 1e-5
+
+
+def collected(bnn, data):
+    collector, net = bk.SWAGCollector(bnn), copy.deepcopy(bnn.net)
+    for _ in range(2):
+        net.weight.data += 0.1
+        collector.add(net)
+    return collector.posterior(data, seed=0)
+
+
 def laplace_at_the_mode(bnn, data):
     mode = bk.train(bnn, data, epochs=100, lr=0.1, **QUIET)
     return bk.guides.laplace(bnn, data, at=mode, progress=False)
@@ -180,10 +198,11 @@ def laplace_at_the_mode(bnn, data):
     [
         lambda bnn, data: bk.train(bnn, data, epochs=3, **QUIET),
         lambda bnn, data: bk.swag(bnn, data, epochs=4, **QUIET),
+        collected,
         laplace_at_the_mode,
         lambda bnn, data: bk.svi(bk.guides.rank1(bnn), data, schedule=Constant(3), **QUIET),
     ],
-    ids=["train", "swag", "laplace", "rank1"],
+    ids=["train", "swag", "collector", "laplace", "rank1"],
 )
 def test_methods_that_seek_a_mode_say_that_they_use_the_base(method):
     bnn, (x, y) = linear_problem()

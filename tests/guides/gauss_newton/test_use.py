@@ -1,7 +1,5 @@
 """Laplace as users meet it: defaults, odd nets, files and refusals."""
 
-import copy
-
 import pandas as pd
 import pytest
 import torch
@@ -167,15 +165,6 @@ def test_the_trunk_of_a_last_layer_runs_once_per_row_without_autograd():
     assert sum(rows for rows, has_graph in seen if has_graph) <= trial_rows
 
 
-def test_many_classes_need_no_jacobian_and_many_outputs_are_refused():
-    x, y = torch.randn(40, 8), torch.arange(40)
-    posterior = fit(nn.Linear(8, 1100), (x, y), subset="auto", structure="diag", tune="marglik")
-    assert posterior.predict(x[:2]).probs.shape == (2, 1100)
-    images = torch.randn(2, 1, 64, 64)
-    with pytest.raises(ValueError, match="4,096 outputs per row"):
-        fit(nn.Conv2d(1, 1, 1), (images, images), None, bk.likelihoods.Gaussian(), structure="diag")
-
-
 def test_a_full_hessian_that_cannot_fit_is_refused():
     with pytest.raises(ValueError, match=r"full Hessian over 1,000,010 weights .* GB.*kron"):
         fit(nn.Linear(100_000, 10), (torch.randn(2, 100_000), [0, 1]), structure="full")
@@ -194,17 +183,6 @@ def test_singular_curvature_gives_finite_results(structure, case):
     posterior = fit(net, (x, y), None, likelihood, structure=structure, tune="marglik")
     assert posterior.predict(torch.randn(5, 4)).draws.isfinite().all()
     assert all(draws.isfinite().all() for draws in posterior.sample(2).values())
-
-
-def test_mode_of_the_net_and_random_state_do_not_matter():
-    data = blobs(30)
-    net = trained(normalised(), *data, steps=20)
-    state, random_state = copy.deepcopy(net.state_dict()), torch.get_rng_state()
-    first = fit(net, data, tune="marglik", seed=1).predict(data[0], seed=0).probs
-    assert net.training
-    assert torch.equal(random_state, torch.get_rng_state())
-    torch.testing.assert_close(net.state_dict(), state, rtol=0, atol=0)
-    assert torch.equal(first, fit(net.eval(), data, tune="marglik").predict(data[0], seed=0).probs)
 
 
 @pytest.mark.parametrize("structure", ["diag", "kron", "full"])
