@@ -1,4 +1,4 @@
-"""What the studies share: their options, their data and their pages."""
+"""What the studies here and in guides/ share: their options, their data and their pages."""
 
 import argparse
 import functools
@@ -9,20 +9,23 @@ import matplotlib.pyplot as plt
 
 import bnnkit as bk
 
-HERE = Path(__file__).parent
 TITLES = {"mnist": "MNIST", "fashion_mnist": "Fashion-MNIST", "cifar10": "CIFAR-10"}
 
 
-def parse(doc, name, small, paper):
+def parse(doc, script, small, paper=None):
     """Each key of the two sizes is also an option. A run that changes one writes under `--out`."""
+    here, name = Path(script).resolve().parent, Path(script).stem
     parser = argparse.ArgumentParser(
         description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--paper", action="store_true", help="run the published protocol")
-    parser.add_argument("--out", type=Path, help="folder of the stored runs (priors/runs)")
+    parser.set_defaults(paper=False)
+    if paper:
+        parser.add_argument("--paper", action="store_true", help="run the published protocol")
+    parser.add_argument("--out", type=Path, help=f"folder of the stored runs ({here.name}/runs)")
     if "repeats" in small or "splits" in small:
         parser.add_argument("--workers", type=int, help="processes (one per GPU or core)")
-    paper = small | paper
+    usual = "the small size" if paper else "the default size"
+    paper = small | (paper or {})
     for key, value in small.items():
         is_list = isinstance(value, list)
         parser.add_argument(
@@ -41,14 +44,14 @@ def parse(doc, name, small, paper):
             f"--{key.replace('_', '-')}",
             *map(str, value if type(value) is list else [value]),
         ]
-    options.command = " ".join([f"python priors/{name}.py", *words])
-    options.size = "the published protocol" if options.paper else "the small size"
+    options.command = " ".join([f"python {here.name}/{name}.py", *words])
+    options.size = "the published protocol" if options.paper else usual
     options.size += ", with changes" * bool(changed)
     is_main = not changed and options.out is None
-    options.out = options.out or HERE / "runs"
+    options.out = options.out or here / "runs"
     options.out.mkdir(parents=True, exist_ok=True)
     stem = "-".join([name, *(Path(word).name.lstrip("-") for word in words)])
-    options.page = (HERE if is_main else options.out) / f"{stem[:200]}.md"
+    options.page = (here if is_main else options.out) / f"{stem[:200]}.md"
     return options
 
 
@@ -101,9 +104,18 @@ def markdown(table):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in rows)
 
 
-def panels(rows, columns):
-    size = 4.2 * columns, 3.8 * rows
-    return plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False)
+def mean_and_error(values, digits=4):
+    error = f" ± {values.sem():.{digits}f}" if values.count() > 1 else ""
+    return f"{values.mean():.{digits}f}{error}" if values.count() else ""
+
+
+def count_verdicts(cells):
+    return ", ".join(f"{n} {verdict}" for verdict, n in cells["verdict"].value_counts().items())
+
+
+def panels(rows, columns, width=4.2, **more):
+    size = width * columns, 3.8 * rows
+    return plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False, **more)
 
 
 def write_page(options, title, parts, figure):

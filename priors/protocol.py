@@ -92,16 +92,10 @@ def scores(cells, by, metrics):
     rows = []
     for labels, group in cells.groupby(by, sort=False, dropna=False):
         row = dict(zip(by, labels, strict=True))
-        row |= {title: mean_and_error(group[metric]) for metric, title in metrics.items()}
+        row |= {title: common.mean_and_error(group[metric]) for metric, title in metrics.items()}
         row["R̂"] = f"{group['r_hat'].mean():.2f}" if group["r_hat"].notna().any() else ""
-        counts = group["verdict"].value_counts().items()
-        rows.append(row | {"verdicts": ", ".join(f"{n} {verdict}" for verdict, n in counts)})
+        rows.append(row | {"verdicts": common.count_verdicts(group)})
     return common.markdown(pd.DataFrame(rows))
-
-
-def mean_and_error(values):
-    error = f" ± {values.sem():.4f}" if values.count() > 1 else ""
-    return f"{values.mean():.4f}{error}" if values.count() else ""
 
 
 def report(study, by, axes, title):

@@ -67,7 +67,7 @@ def study(name, options, axes):
 
 
 def main():
-    options = common.parse(__doc__, "weights", SMALL, PAPER)
+    options = common.parse(__doc__, __file__, SMALL, PAPER)
     figure, grid = common.panels(len(options.nets), 4)
     parts = [
         "Each net starts from Gaussian weights at He's scale, where `gain` is 1 and `df` 100. SGD "

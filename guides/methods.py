@@ -1,0 +1,85 @@
+"""Every method with its defaults, on the same net and data."""
+
+import pandas as pd
+import torch
+from shared import METHODS, common
+
+import bnnkit as bk
+
+SIZE = {"data": ["wine", "mnist"], "methods": list(METHODS), "repeats": 3, "mnist_repeats": 1}
+METRICS = {"accuracy": "accuracy", "nll": "NLL", "ece": "ECE", "ood_auroc": "OOD AUROC"}
+DROPOUT = 0.2
+
+
+def wine(options):
+    train, test = bk.datasets.wine()
+    generator = torch.Generator().manual_seed(0)
+    shuffled = test[0].gather(0, torch.rand(test[0].shape, generator=generator).argsort(0))
+    about = "13-20-20-3 with tanh. OOD: the test rows with each feature shuffled on its own."
+    shape = {"inputs": 13, "outputs": 3, "width": 20, "activation": "tanh"}
+    return "Wine Quality", about, shape, (train, test, shuffled), options.repeats
+
+
+def mnist(options):
+    (train, test, title), (_, (ood, _), other) = map(common.load, ("mnist", "fashion_mnist"))
+    about = f"784-100-100-10 with ReLU. OOD: {other}."
+    return title, about, {}, (train, test, ood), options.mnist_repeats
+
+
+def cells_of(method, shape, data, repeats, options):
+    train, test, ood = data
+    torch.manual_seed(0)  # Guides and SWAG start at the net's weights.
+    net = bk.nets.fcnn(**shape, dropout=DROPOUT * (method == "MC dropout"))
+    study = bk.sweep(
+        *(net, train, test),
+        priors={"Gaussian": bk.priors.Gaussian()},
+        method=METHODS[method],
+        repeats=repeats,
+        ood=ood,
+        baseline=False,
+        out=options.out,
+        workers=options.workers,
+    )
+    return study.table.assign(method=method, accuracy=1 - study.table["error"])
+
+
+def table(cells):
+    rows = [
+        {"method": method}
+        | {title: common.mean_and_error(group[metric], 3) for metric, title in METRICS.items()}
+        | {"seconds": f"{group['seconds'].median():.3g}", "verdicts": common.count_verdicts(group)}
+        for method, group in cells.groupby("method", sort=False)
+    ]
+    return common.markdown(pd.DataFrame(rows))
+
+
+def draw(cells, axes, title):
+    groups = cells.groupby("method", sort=False)
+    for ax, (metric, label) in zip(axes, (METRICS | {"seconds": "seconds"}).items(), strict=True):
+        points = groups[metric].agg(["mean", "sem"])
+        ax.errorbar(points["mean"], points.index, xerr=points["sem"].fillna(0), fmt="o")
+        ax.set(xlabel=label, xscale="log" if metric == "seconds" else "linear")
+        ax.tick_params(labelleft=ax is axes[0])
+        ax.grid(axis="y", alpha=0.3)
+        ax.invert_yaxis()
+    axes[0].set_title(title, loc="left")
+
+
+def main():
+    options = common.parse(__doc__, __file__, SIZE)
+    figure, grid = common.panels(len(options.data), len(METRICS) + 1, width=2.6)
+    parts = [
+        "Each method has its default settings and the default Gaussian prior. MC dropout's net "
+        f"also has dropout of {DROPOUT}. Scores are on the test rows, as means ± standard errors "
+        "over seeds. Seconds are the median time to fit, predict and diagnose on one thread."
+    ]
+    for name, axes in zip(options.data, grid, strict=True):
+        title, about, *problem, repeats = {"wine": wine, "mnist": mnist}[name](options)
+        cells = pd.concat(cells_of(m, *problem, repeats, options) for m in options.methods)
+        parts += [f"## {title}", f"{about} Seeds: {repeats}.", table(cells)]
+        draw(cells, axes, title)
+    common.write_page(options, "Every method on the same net", parts, figure)
+
+
+if __name__ == "__main__":
+    main()
