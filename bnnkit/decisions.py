@@ -23,8 +23,10 @@ def per_class(probs: object, y: object) -> "pd.DataFrame":
 
     A ratio with nothing to count, like the precision of a class that is never predicted, is NaN.
 
-    >>> per_class([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]], [0, 1, 1])["recall"].tolist()
-    [1.0, 0.5]
+    Example:
+        >>> probs = [[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]]
+        >>> bk.decisions.per_class(probs, [0, 1, 1])["recall"].tolist()
+        [1.0, 0.5]
     """
     import pandas as pd
 
@@ -52,8 +54,10 @@ def least_cost(probs: object, cost: object) -> Tensor | np.ndarray:
     your labels. More or fewer columns are other actions, such as asking a person, and give column
     numbers. A DataFrame's rows are matched to the classes by name, and it gives its column names.
 
-    >>> least_cost([[0.8, 0.2]], [[0, 1], [10, 0]])  # Missing class 1 costs ten false alarms.
-    tensor([1])
+    Example:
+        >>> cost = [[0, 1], [10, 0]]  # Missing class 1 costs ten false alarms.
+        >>> bk.decisions.least_cost([[0.8, 0.2]], cost)
+        tensor([1])
     """
     table = as_probabilities(probs)
     matrix = as_tensor(cost, "cost").cpu().double()
@@ -74,8 +78,9 @@ def confident(probs: object, threshold: float) -> Tensor | np.ndarray:
 
     For rows that came from pandas, which takes no tensor as a mask, it is a NumPy array.
 
-    >>> confident([[0.95, 0.05], [0.6, 0.4]], 0.9)
-    tensor([ True, False])
+    Example:
+        >>> bk.decisions.confident([[0.95, 0.05], [0.6, 0.4]], 0.9)
+        tensor([ True, False])
     """
     if check_positive("threshold", threshold, or_zero=True) > 1:
         raise ValueError(f"threshold is a probability, like 0.9 for 90%, got {threshold}.")
@@ -87,10 +92,11 @@ def confident(probs: object, threshold: float) -> Tensor | np.ndarray:
 def accuracy_coverage(probs: object, y: object) -> "pd.DataFrame":
     """For each `threshold` of `confident`, the share of rows kept (`coverage`) and `accuracy`.
 
-    >>> accuracy_coverage([[0.9, 0.1], [0.6, 0.4]], [0, 1])
-       threshold  coverage  accuracy
-    0        0.9       0.5       1.0
-    1        0.6       1.0       0.5
+    Example:
+        >>> bk.decisions.accuracy_coverage([[0.9, 0.1], [0.6, 0.4]], [0, 1])
+           threshold  coverage  accuracy
+        0        0.9       0.5       1.0
+        1        0.6       1.0       0.5
     """
     import pandas as pd
 

@@ -15,6 +15,12 @@ class DivergenceError(RuntimeError):
         chain: Which one blew up, counting from 0.
         step: When it did, counting from 0.
         samples: The posterior of the draws until then, or None if there were none.
+
+    Example:
+        >>> try:
+        ...     samples = bk.sgmcmc(bnn, (x, y), lr=1e6)
+        ... except bk.DivergenceError as error:
+        ...     samples = error.samples
     """
 
     def __init__(self, message: str, chain: int | None = None, step: int | None = None) -> None:

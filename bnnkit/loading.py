@@ -27,6 +27,7 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
             pass the lifted model. A calibration needs none.
 
     Example:
+        >>> samples.save("posterior.safetensors")
         >>> samples = bk.load("posterior.safetensors", net)
     """
     kind, tensors, header = stored = read_stored(path)

@@ -25,8 +25,9 @@ class Calibrator:
     Called on probabilities, it returns them in the same form. Called on a `Prediction`, it returns
     a `Prediction` with the same labels and index.
 
-        cal = bk.calibration.dirichlet(posterior.predict(x_val), y_val)
-        bk.evaluate(cal(posterior.predict(x_test)), y_test)
+    Example:
+        >>> cal = bk.calibration.dirichlet(posterior.predict(x_val), y_val)
+        >>> bk.evaluate(cal(posterior.predict(x_test)), y_test)
     """
 
     method: str
@@ -111,7 +112,9 @@ class Calibrator:
 def load(path: PathLike) -> Calibrator:
     """Read the file that `Calibrator.save` wrote.
 
-    cal = bk.calibration.load("calibration.safetensors")
+    Example:
+        >>> cal.save("calibration.safetensors")
+        >>> cal = bk.calibration.load("calibration.safetensors")
     """
     return Calibrator.restore(read_stored(path))
 

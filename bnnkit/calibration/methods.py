@@ -23,9 +23,10 @@ def temperature(probs: object, y: object) -> Calibrator:
 
     `probs` is a `Prediction` or any classifier's probabilities, for rows it was not trained on.
 
-    >>> cal = temperature([[0.9, 0.1]] * 4, [0, 0, 0, 1])
-    >>> round(cal.temperature, 3), cal([[0.9, 0.1]]).round(3).tolist()
-    (2.0, [[0.75, 0.25]])
+    Example:
+        >>> cal = bk.calibration.temperature([[0.9, 0.1]] * 4, [0, 0, 0, 1])
+        >>> round(cal.temperature, 3), cal([[0.9, 0.1]]).round(3).tolist()
+        (2.0, [[0.75, 0.25]])
     """
     table = as_probabilities(probs)
     z, truth, log_zero = _calibration_rows(table, y)
@@ -38,7 +39,8 @@ def vector(probs: object, y: object, *, strengths: Mapping[str, float] | None = 
 
     It is `dirichlet` without the off-diagonal weights, and takes any number of classes.
 
-        cal = bk.calibration.vector(probs_val, y_val)
+    Example:
+        >>> cal = bk.calibration.vector(probs_val, y_val)
     """
     table = as_probabilities(probs)
     return _fit("vector", DiagonalMap, table, y, strengths)
@@ -54,8 +56,9 @@ def dirichlet(
     diagonal from 1 / t of temperature scaling. Five-fold cross-validation on the given rows
     chooses the strengths. If you give `strengths`, those left out are 0.
 
-        cal = bk.calibration.dirichlet(probs_val, y_val)
-        bk.metrics.nll(cal(probs_test), y_test)
+    Example:
+        >>> cal = bk.calibration.dirichlet(probs_val, y_val)
+        >>> bk.metrics.nll(cal(probs_test), y_test)
     """
     table = as_probabilities(probs)
     if table.num_classes > MOST_DIRICHLET_CLASSES:

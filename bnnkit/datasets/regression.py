@@ -42,7 +42,8 @@ def uci(name: str, *, split: int = 0, root: PathLike | None = None) -> Split:
     The features are standardised by the training rows, and the targets [N] keep their units.
     There is no download: `uci/NAME.csv` must lie under `root`, which is as for `mnist`.
 
-    >>> train, test = bk.datasets.uci("yacht", split=3, root="~/data")
+    Example:
+        >>> train, test = bk.datasets.uci("yacht", split=3, root="~/data")
     """
     check_choice("name", name, TABLES)
     if check_count("split", split, minimum=0) >= SPLITS:

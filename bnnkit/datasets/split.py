@@ -10,8 +10,9 @@ from torch import Tensor
 class Split(NamedTuple):
     """Training and test rows, each a pair of float32 inputs and int64 labels or float32 targets.
 
-    >>> train, test = bk.datasets.digits()
-    >>> x, y = train
+    Example:
+        >>> train, test = bk.datasets.digits()
+        >>> x, y = train
     """
 
     train: tuple[Tensor, Tensor]

@@ -44,7 +44,8 @@ def digits(*, seed: int = 0) -> Split:
 
     `seed` picks the stratified 80/20 split.
 
-    >>> train, test = bk.datasets.digits()
+    Example:
+        >>> train, test = bk.datasets.digits()
     """
     table = load_digits()
     x, y = table.images[:, None], table.target
@@ -58,7 +59,8 @@ def wine(root: PathLike | None = None, *, download: bool = False, seed: int = 0)
     The 13 features are 11 measurements, "is red" and "is white", all standardised by the training
     rows. `seed` picks the stratified 80/20 split, and `root` is as for `mnist`.
 
-    >>> train, test = bk.datasets.wine("~/data", download=True)
+    Example:
+        >>> train, test = bk.datasets.wine("~/data", download=True)
     """
     red, white = (
         WINE.load([f"winequality-{c}.csv"], partial(_read_wine, colour=c), root, download)

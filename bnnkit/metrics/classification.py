@@ -28,8 +28,9 @@ class Bins(NamedTuple):
 def accuracy(probs: object, y: object) -> float:
     """Share of rows whose most probable class is the true one.
 
-    >>> accuracy([[0.9, 0.1], [0.6, 0.4]], [0, 1])
-    0.5
+    Example:
+        >>> bk.metrics.accuracy([[0.9, 0.1], [0.6, 0.4]], [0, 1])
+        0.5
     """
     rows, truth = flat_rows(probs, y)
     return float((rows.argmax(-1) == truth).double().mean())
@@ -38,8 +39,9 @@ def accuracy(probs: object, y: object) -> float:
 def error(probs: object, y: object) -> float:
     """One minus the accuracy.
 
-    >>> error([[0.9, 0.1], [0.4, 0.6]], [0, 1])
-    0.0
+    Example:
+        >>> bk.metrics.error([[0.9, 0.1], [0.4, 0.6]], [0, 1])
+        0.0
     """
     return 1 - accuracy(probs, y)
 
@@ -47,8 +49,9 @@ def error(probs: object, y: object) -> float:
 def nll(probs: object, y: object) -> float:
     """Mean negative log-probability of the true class, in nats. Nothing is clipped: 0 gives inf.
 
-    >>> round(nll([[0.5, 0.5]], [1]), 4)
-    0.6931
+    Example:
+        >>> round(bk.metrics.nll([[0.5, 0.5]], [1]), 4)
+        0.6931
     """
     table = as_probabilities(probs)
     return float(-table.log_probs.gather(-1, true_classes(table, y)[..., None]).double().mean())
@@ -57,8 +60,9 @@ def nll(probs: object, y: object) -> float:
 def brier(probs: object, y: object) -> float:
     """Mean squared distance to the one-hot truth, summed over all classes: from 0 to 2.
 
-    >>> brier([[0.5, 0.5]], [1])
-    0.5
+    Example:
+        >>> bk.metrics.brier([[0.5, 0.5]], [1])
+        0.5
     """
     rows, truth = flat_rows(probs, y)
     gaps = rows.to(torch.float64, copy=True)
@@ -71,8 +75,9 @@ def ece(probs: object, y: object, bins: int = 15) -> float:
 
     It is biased upward on few rows.
 
-    >>> ece([[0.75, 0.25], [0.75, 0.25]], [0, 1])
-    0.25
+    Example:
+        >>> bk.metrics.ece([[0.75, 0.25], [0.75, 0.25]], [0, 1])
+        0.25
     """
     return confidence_bins(probs, y, bins).calibration_error()
 
@@ -80,8 +85,9 @@ def ece(probs: object, y: object, bins: int = 15) -> float:
 def classwise_ece(probs: object, y: object, bins: int = 15) -> float:
     """The calibration error of each class's probability over all rows, averaged over the classes.
 
-    >>> classwise_ece([[0.75, 0.25], [0.75, 0.25]], [0, 1])
-    0.25
+    Example:
+        >>> bk.metrics.classwise_ece([[0.75, 0.25], [0.75, 0.25]], [0, 1])
+        0.25
     """
     rows, truth = flat_rows(probs, y)
     errors = [_bin(column, truth == c, bins).calibration_error() for c, column in enumerate(rows.T)]
@@ -91,8 +97,9 @@ def classwise_ece(probs: object, y: object, bins: int = 15) -> float:
 def aurc(probs: object, y: object) -> float:
     """Area under the risk-coverage curve: the error of the k most confident rows, averaged over k.
 
-    >>> aurc([[0.9, 0.1], [0.6, 0.4]], [0, 1])
-    0.25
+    Example:
+        >>> bk.metrics.aurc([[0.9, 0.1], [0.6, 0.4]], [0, 1])
+        0.25
     """
     _, count, correct = confidence_levels(probs, y)
     # Rows of equal confidence come in no order, so each counts as their mean.
@@ -103,8 +110,9 @@ def aurc(probs: object, y: object) -> float:
 def ood_auroc(probs: object, ood_probs: object) -> float:
     """Chance that an out-of-distribution row has more entropy than a usual one. Ties count half.
 
-    >>> ood_auroc([[0.9, 0.1], [0.5, 0.5]], [[0.6, 0.4]])
-    0.5
+    Example:
+        >>> bk.metrics.ood_auroc([[0.9, 0.1], [0.5, 0.5]], [[0.6, 0.4]])
+        0.5
     """
     return auroc(*_entropies(probs, ood_probs))
 
@@ -112,8 +120,9 @@ def ood_auroc(probs: object, ood_probs: object) -> float:
 def ood_auprc(probs: object, ood_probs: object) -> float:
     """Average precision of entropy at finding the out-of-distribution rows. Chance is their share.
 
-    >>> ood_auprc([[0.9, 0.1]], [[0.6, 0.4]])
-    1.0
+    Example:
+        >>> bk.metrics.ood_auprc([[0.9, 0.1]], [[0.6, 0.4]])
+        1.0
     """
     from sklearn.metrics import average_precision_score
 

@@ -15,8 +15,9 @@ from bnnkit.metrics.mixture import GaussianMixture, check_level
 def rmse(mean: object, y: object) -> float:
     """Root of the mean squared error of the predictive mean.
 
-    >>> rmse([1.0, 2.0], [3.0, 0.0])
-    2.0
+    Example:
+        >>> bk.metrics.rmse([1.0, 2.0], [3.0, 0.0])
+        2.0
     """
     mixture, targets = _mixture_and_targets(mean, 1.0, y)
     return float((mixture.mean() - targets).square().mean().sqrt())
@@ -25,8 +26,9 @@ def rmse(mean: object, y: object) -> float:
 def gaussian_nll(mean: object, std: object, y: object) -> float:
     """Negative log density of y, in nats, under a Gaussian or a mixture of them.
 
-    >>> round(gaussian_nll([0.0], 1.0, [0.0]), 4)
-    0.9189
+    Example:
+        >>> round(bk.metrics.gaussian_nll([0.0], 1.0, [0.0]), 4)
+        0.9189
     """
     mixture, targets = _mixture_and_targets(mean, std, y)
     return float(-mixture.log_density(targets).mean())
@@ -35,8 +37,9 @@ def gaussian_nll(mean: object, std: object, y: object) -> float:
 def coverage(mean: object, std: object, y: object, *, level: float = 0.9) -> float:
     """Share of y inside the central interval that should hold `level` of it.
 
-    >>> coverage([0.0, 0.0], 1.0, [1.0, 2.0])
-    0.5
+    Example:
+        >>> bk.metrics.coverage([0.0, 0.0], 1.0, [1.0, 2.0])
+        0.5
     """
     level = check_level(level)
     mixture, targets = _mixture_and_targets(mean, std, y)
@@ -46,8 +49,9 @@ def coverage(mean: object, std: object, y: object, *, level: float = 0.9) -> flo
 def crps(mean: object, std: object, y: object) -> float:
     """Continuous ranked probability score: the absolute error's counterpart for distributions.
 
-    >>> round(crps([0.0], 1.0, [0.0]), 4)
-    0.2337
+    Example:
+        >>> round(bk.metrics.crps([0.0], 1.0, [0.0]), 4)
+        0.2337
     """
     mixture, targets = _mixture_and_targets(mean, std, y)
     return float(mixture.crps(targets).mean())

@@ -41,6 +41,10 @@ class BNN(PyroModule):
     Attributes:
         sites: The random tensors, under their names in `net.named_parameters()`. Inferred noise
             is one more, "log_noise", and so is each hierarchical prior's "<name>.log_gain".
+
+    Example:
+        >>> print(bnn)  # each tensor and its prior
+        >>> bnn.log_joint(bnn.net_weights(), x, y)
     """
 
     def __init__(

@@ -17,9 +17,10 @@ def reliability(prediction: object, y: object, *, bins: int = 15, ax: Axes | Non
     """Accuracy against confidence, above the number of rows in each bin.
 
     Points under the diagonal are overconfident. A single model gets 95% Wilson intervals. For
-    several, pass a mapping of label to prediction:
+    several, pass a mapping of label to prediction.
 
-        bk.plots.reliability({"plain": before, "calibrated": after}, y_test)
+    Example:
+        >>> bk.plots.reliability({"plain": before, "calibrated": after}, y_test)
     """
     models = {label: confidence_bins(p, y, bins) for label, p in _by_label(prediction).items()}
     ax = axes(ax)
@@ -48,9 +49,10 @@ def reliability(prediction: object, y: object, *, bins: int = 15, ax: Axes | Non
 def accuracy_coverage(prediction: object, y: object, *, ax: Axes | None = None) -> Axes:
     """Accuracy of the most confident rows against the share that is kept.
 
-    For several models, pass a mapping of label to prediction:
+    For several models, pass a mapping of label to prediction.
 
-        bk.plots.accuracy_coverage({"plain": before, "Laplace": after}, y_test)
+    Example:
+        >>> bk.plots.accuracy_coverage({"plain": before, "Laplace": after}, y_test)
     """
     models = {
         _legend_entry(f"AURC {metrics.aurc(p, y):.3g}", label): decisions.accuracy_coverage(p, y)

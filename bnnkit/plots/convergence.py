@@ -27,7 +27,8 @@ Diagnosed = Diagnostics | HasDiagnostics
 def rhat(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
     """A histogram of R-hat over all quantities, with the limits of the verdict.
 
-    >>> bk.plots.rhat(bk.diagnose(samples, (x_test, y_test)))
+    Example:
+        >>> bk.plots.rhat(bk.diagnose(samples, (x_test, y_test)))
     """
     mixing = _mixing(report)
     values = _column(mixing, "r_hat", "R-hat needs at least 2 chains, with")
@@ -48,7 +49,8 @@ def rhat(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
 def ess(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
     """Histograms of the bulk and tail effective sample sizes over all quantities.
 
-    >>> bk.plots.ess(report)
+    Example:
+        >>> bk.plots.ess(report)
     """
     mixing = _mixing(report)
     bulk, tail = (_column(mixing, name, "ESS needs") for name in ("ess_bulk", "ess_tail"))
@@ -68,7 +70,8 @@ def traces(report: Diagnosed, *, quantity: str | None = None, ax: Axes | None = 
 
     `quantity` is a row of `report.summary`, by default the one with the largest R-hat.
 
-    >>> bk.plots.traces(report, quantity="log_likelihood")
+    Example:
+        >>> bk.plots.traces(report, quantity="log_likelihood")
     """
     name, values = _trace(_mixing(report), quantity)
     ax = axes(ax)
@@ -86,7 +89,8 @@ def ranks(report: Diagnosed, *, quantity: str | None = None, ax: Axes | None = N
 
     `quantity` is a row of `report.summary`, by default the one with the largest R-hat.
 
-    >>> bk.plots.ranks(report, quantity="potential")
+    Example:
+        >>> bk.plots.ranks(report, quantity="potential")
     """
     name, values = _trace(_mixing(report), quantity)
     ax = axes(ax)
@@ -122,7 +126,8 @@ def temperatures(
     A reading fails, and is a red cross, if its error bar misses the band of tolerance.
     Of more than 12 tensors, those closest to failing are shown.
 
-    >>> bk.plots.temperatures(report, kind="kinetic")
+    Example:
+        >>> bk.plots.temperatures(report, kind="kinetic")
     """
     measured = diagnostics_of(report).temperatures
     if measured is None:

@@ -24,7 +24,8 @@ _MOST_NAMED_TAPS = 16
 def weight_histogram(trained_nets: TrainedNets, name: str, *, ax: Axes | None = None) -> Axes:
     """The values of parameter `name` under each fitted density, on a log scale to show the tails.
 
-    >>> bk.plots.weight_histogram(trained, "dense1.weight")
+    Example:
+        >>> bk.plots.weight_histogram(trained, "dense1.weight")
     """
     fits = _fits(trained_nets, name)
     centre, reach = fits.parameter.role.centre, np.abs(fits.values).max()
@@ -44,7 +45,8 @@ def weight_histogram(trained_nets: TrainedNets, name: str, *, ax: Axes | None = 
 def weight_qq(trained_nets: TrainedNets, name: str, *, ax: Axes | None = None) -> Axes:
     """Quantiles of parameter `name` against each fitted family's. A good fit is on the diagonal.
 
-    >>> bk.plots.weight_qq(trained, "dense1.weight")
+    Example:
+        >>> bk.plots.weight_qq(trained, "dense1.weight")
     """
     fits = _fits(trained_nets, name)
     centre, count = fits.parameter.role.centre, fits.values.size
@@ -68,7 +70,8 @@ def degrees_of_freedom(trained_nets: TrainedNets | pd.DataFrame, *, ax: Axes | N
 
     It also takes the table of `bk.weight_statistics`, or some of its rows.
 
-    >>> bk.plots.degrees_of_freedom(trained)
+    Example:
+        >>> bk.plots.degrees_of_freedom(trained)
     """
     is_table = isinstance(trained_nets, pd.DataFrame)
     table: pd.DataFrame = trained_nets if is_table else weight_statistics(trained_nets)
@@ -102,7 +105,8 @@ def weight_covariance(
     `across` is "taps", the default for filters, or "inputs" or "outputs". Those two show the
     first 1,024 units of the first net, since nets do not share an order of hidden units.
 
-    >>> bk.plots.weight_covariance(trained, "conv1.weight")
+    Example:
+        >>> bk.plots.weight_covariance(trained, "conv1.weight")
     """
     fits = _fits(trained_nets, name)
     if fits.filters is None:

@@ -40,6 +40,9 @@ class Posterior(ABC):
         bnn: The model.
         method: The name of the method.
         settings: The options that the method ran with, those that it chose included.
+
+    Example:
+        >>> bk.evaluate(posterior.predict(x_test), y_test)
     """
 
     kind: ClassVar[str]  # names the type in a file

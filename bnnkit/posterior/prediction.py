@@ -36,8 +36,9 @@ class Prediction(ABC):
     `epistemic`. For real values it has `mean`, `std` and `interval`. Both have `draws`, the net's
     outputs as [draws, rows, ...], and `to_frame`.
 
-        prediction = samples.predict(x_test)
-        prediction.to_frame().nlargest(5, "epistemic")
+    Example:
+        >>> prediction = samples.predict(x_test)
+        >>> prediction.to_frame().nlargest(5, "epistemic")
     """
 
     task: ClassVar[str]

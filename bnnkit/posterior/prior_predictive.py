@@ -22,7 +22,7 @@ def prior_predictive(bnn: BNN, x: Any, *, draws: int = 100, seed: int | None = N
     Random BatchNorm layers take their statistics from `x`.
 
     Example:
-        >>> bk.plots.prior_predictive(bk.prior_predictive(bnn, x, seed=0))
+        >>> bk.prior_predictive(bnn, x, seed=0).aleatoric.mean()  # how unsure single nets are
     """
     check_bnn(bnn)
     count = check_count("draws", draws)
