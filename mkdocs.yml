@@ -1,0 +1,82 @@
+site_name: bnnkit
+docs_dir: .  # so that links work alike here and in the repository
+site_dir: site
+exclude_docs: |
+  *
+  !/*.md
+  !/docs/*
+  !/notebooks/*
+  !/priors/*.md
+  !/priors/*.png
+  !/guides/*.md
+  !/guides/*.png
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+plugins:
+  - search
+  - same-dir
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_root_heading: true
+            show_bases: false
+            separate_signature: true
+            docstring_section_style: list
+            # Signatures carry the types, and name every option.
+            docstring_options: {warn_missing_types: false}
+            filters: ["!^_"]
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Start: README.md
+  - Notebooks: notebooks/README.md
+  - Coming from another library: docs/coming-from.md
+  - Models:
+      - docs/models.md
+      - docs/priors.md
+      - docs/pretrained.md
+      - docs/datasets.md
+  - Methods:
+      - docs/methods.md
+      - docs/sampling.md
+      - docs/guides.md
+      - docs/laplace.md
+      - docs/trained-nets.md
+  - Results:
+      - docs/diagnostics.md
+      - docs/predictions.md
+      - docs/calibration.md
+  - Experiments:
+      - docs/weight-statistics.md
+      - docs/experiments.md
+      - Studies of priors:
+          - priors/README.md
+          - priors/weights.md
+          - priors/fcnn.md
+          - priors/cnn.md
+          - priors/uci.md
+          - priors/resnet20.md
+      - Studies of methods:
+          - guides/README.md
+          - guides/methods.md
+          - guides/nuts.md
+          - guides/rank1.md
+  - Running:
+      - docs/performance.md
+      - docs/gpu.md
+      - docs/memory.md
+      - docs/checkpoints.md
+  - Reference:
+      - docs/api.md
+      - docs/file-format.md
+      - docs/architecture.md
+      - CONTRIBUTING.md
