@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ from bnnkit.checks import check_choice, check_positive
 AddScore = Callable[[Tensor, Tensor, float], object]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Prior(ABC):
     """The law of z = (w - centre) / std. Subclasses give its density and a way to draw from it.
 
@@ -23,6 +25,15 @@ class Prior(ABC):
             sqrt(2 / fan_in) for weights, and 1 for biases, embeddings and norm layers.
         gain: Multiplies `std`.
         center: "zero" (but 1 for the scales of norm layers), or "net" for the net's own weights.
+
+    Example:
+        >>> class Normal(bk.priors.Prior):
+        ...     def log_prob(self, z):
+        ...         return torch.distributions.Normal(0.0, 1.0).log_prob(z)
+        ...
+        ...     def sample(self, like):
+        ...         return torch.randn_like(like)
+        >>> bnn = bk.lift(net, Normal(gain=2.0))
     """
 
     std: float | None = field(default=None, kw_only=True)
@@ -58,3 +69,41 @@ class Prior(ABC):
         """The gradient as an in-place update. Built-in priors replace autograd by a closed form."""
         score = torch.func.grad(lambda deviation: self.log_prob(deviation / std).sum())
         return lambda out, deviation, alpha: out.add_(score(deviation), alpha=alpha)
+
+    # A dataclass's own versions of these three would miss what a subclass's __init__ has set.
+    # Equal priors share one gradient, and a checkpoint knows a prior by its text.
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        own, others = _options(self), _options(other)
+        return own.keys() == others.keys() and all(_same(own[k], others[k]) for k in own)
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.std, self.gain, self.center))
+
+    def __repr__(self) -> str:
+        hidden = {option.name for option in fields(self) if not option.repr}
+        shown = [f"{k}={v!r}" for k, v in _options(self).items() if k not in hidden and k[0] != "_"]
+        return f"{type(self).__qualname__}({', '.join(shown)})"
+
+
+def _options(prior: Any) -> dict[str, Any]:
+    """The fields, then any other attributes but for cached results."""
+    return {option.name: getattr(prior, option.name) for option in fields(prior)} | {
+        name: value
+        for name, value in vars(prior).items()
+        if not isinstance(getattr(type(prior), name, None), cached_property)
+    }
+
+
+def _same(first: Any, second: Any) -> bool:
+    """False where it cannot tell, as for lists of tensors."""
+    if first is second:
+        return True
+    try:
+        if isinstance(first, Tensor):
+            return torch.equal(first, second)
+        return bool(np.array_equal(first, second) if type(first) is np.ndarray else first == second)
+    except (RuntimeError, TypeError, ValueError):
+        return False

@@ -1,5 +1,6 @@
 """A prior whose scale is learnt."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -31,6 +32,11 @@ class Hierarchical(Prior):
     center: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.base, Mapping):
+            raise TypeError(
+                "base must be one prior, got a mapping of them. Wrap each: "
+                "{key: prior and bk.priors.Hierarchical(prior) for key, prior in rules.items()}."
+            )
         if not isinstance(self.base, Prior) or isinstance(self.base, Hierarchical):
             raise TypeError(
                 f"base must be a prior with a fixed scale, such as bk.priors.Gaussian(), "

@@ -10,7 +10,7 @@ from bnnkit.checks import check_positive
 from bnnkit.priors.base import AddScore, Prior
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Gaussian(Prior):
     """Normal weights. See `Prior` for `std`, `gain` and `center`.
 
@@ -31,7 +31,7 @@ class Gaussian(Prior):
         return lambda out, deviation, alpha: out.addcmul_(deviation, precision, value=-alpha)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Laplace(Prior):
     """Weights with density exp(-|w| / b) / (2 b), where b = std / sqrt(2).
 
@@ -53,7 +53,7 @@ class Laplace(Prior):
         return lambda out, deviation, alpha: out.addcmul_(deviation.sign(), rate, value=-alpha)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class StudentT(Prior):
     """Heavy-tailed weights with `df` degrees of freedom and scale std * sqrt((df - 2) / df).
 

@@ -18,7 +18,7 @@ _MOST_TAPS = 4096
 _WORST_CONDITION = 1e12
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Matern(Prior):
     """Each filter is N(0, std² K), with K the Matérn correlation between its taps.
 

@@ -217,6 +217,8 @@ def test_bad_options_are_named():
         Hierarchical(Hierarchical(Gaussian()))
     with pytest.raises(TypeError, match="got <class"):
         Hierarchical(Gaussian)
+    with pytest.raises(TypeError, match="Wrap each"):
+        Hierarchical({"*": Gaussian()})
     with pytest.raises(ValueError, match="log_gain_std"):
         Hierarchical(Gaussian(), log_gain_std=0)
     with pytest.raises(ValueError, match="meets no filter"):
