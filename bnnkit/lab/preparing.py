@@ -20,7 +20,7 @@ from bnnkit.model import BNN, lift
 from bnnkit.model.binding import bind
 from bnnkit.model.lifting import check_net
 from bnnkit.model.network import copy_of
-from bnnkit.report.report import _inputs as ood_inputs
+from bnnkit.report.report import ood_inputs
 
 _TRIAL_ROWS = 2
 

@@ -6,7 +6,6 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-import matplotlib.style
 import pandas as pd
 from matplotlib.axes import Axes
 
@@ -16,7 +15,7 @@ from bnnkit.lab.comparisons import FALSE_CLAIM_RATE, compare
 from bnnkit.lab.curves import METRIC_NAMES, default_axis, draw_curves
 from bnnkit.lab.findings import Finding, about_convergence, about_cooling, about_priors, curve_name
 from bnnkit.lab.tables import Design, label_text, point_name, summarise, to_csv
-from bnnkit.report.figures import _STYLE, Picture, _Plan, _svg_uri
+from bnnkit.report.figures import Picture, draw_picture
 from bnnkit.report.page import fill, framed
 
 _NOT_ON_THE_PAGE = ("brier", "classwise_ece")
@@ -108,14 +107,10 @@ class Study:
     def _picture(self, metric: str) -> Picture:
         curves = len(self.summary) / len(self._design.axes.get(default_axis(self._design), [0]))
         description = f"{METRIC_NAMES[metric]} by {default_axis(self._design)}"
-        plan = _Plan("curves", description, partial(self.plot, metric), 2.9 + 0.13 * curves)
-        # The browser sets the text, so labels may be in any script.
-        with (
-            matplotlib.style.context([*_STYLE, {"svg.fonttype": "none"}]),
-            warnings.catch_warnings(),
-        ):
+        plot, height = partial(self.plot, metric), 2.9 + 0.13 * curves
+        with warnings.catch_warnings():  # The browser has the glyphs.
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
-            return Picture(description, _svg_uri(plan))
+            return draw_picture(description, plot, height, as_text=True)
 
     def _repr_html_(self) -> str:
         return framed(self._page(), "bnnkit study")

@@ -47,10 +47,24 @@ class _Plan(NamedTuple):
 def draw_figures(diagnostics: Diagnostics, scored: Scored | None) -> dict[str, list[Picture]]:
     """The pictures of each section of the page."""
     sections: dict[str, list[Picture]] = {}
-    with matplotlib.style.context(_STYLE):
-        for plan in _plans(diagnostics, scored):
-            sections.setdefault(plan.section, []).append(Picture(plan.description, _svg_uri(plan)))
+    for plan in _plans(diagnostics, scored):
+        picture = draw_picture(plan.description, plan.plot, plan.height)
+        sections.setdefault(plan.section, []).append(picture)
     return sections
+
+
+def draw_picture(
+    description: str, plot: Callable[..., object], height: float, *, as_text: bool = False
+) -> Picture:
+    """`plot` takes ax=. With `as_text` the browser sets the labels, which may be in any script."""
+    svg = io.BytesIO()
+    with matplotlib.style.context([*_STYLE, {"svg.fonttype": "none" if as_text else "path"}]):
+        # Not through pyplot, which would keep the figure and show it in a notebook.
+        figure = Figure(figsize=(_WIDTH, height), layout="constrained")
+        plot(ax=figure.subplots())
+        figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None})
+    uri = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    return Picture(description, uri)
 
 
 def _plans(diagnostics: Diagnostics, scored: Scored | None) -> Iterator[_Plan]:
@@ -87,12 +101,3 @@ def _plans(diagnostics: Diagnostics, scored: Scored | None) -> Iterator[_Plan]:
         else:
             plot = partial(predicted_vs_observed, scored.prediction, scored.y)
             yield _Plan("prediction", "Predicted against observed values", plot, 3.8)
-
-
-def _svg_uri(plan: _Plan) -> str:
-    # Not through pyplot, which would keep the figure and show it in a notebook.
-    figure = Figure(figsize=(_WIDTH, plan.height), layout="constrained")
-    plan.plot(ax=figure.subplots())
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -1,6 +1,5 @@
 """The verdict on a fit with its evidence, as text, a page or JSON."""
 
-import html
 import textwrap
 from collections.abc import Mapping
 from functools import cached_property
@@ -19,7 +18,7 @@ from bnnkit.files import PathLike, write_atomically
 from bnnkit.posterior.base import Posterior
 from bnnkit.report.contents import collect, to_json
 from bnnkit.report.figures import Scored, draw_figures
-from bnnkit.report.page import render
+from bnnkit.report.page import framed, render
 
 
 class Report:
@@ -28,6 +27,10 @@ class Report:
     `verdict` is "converged", "not converged" or "not assessed", `reasons` says why and what to
     change, and `warnings` lists doubts that leave the verdict as it is. `summary` is a table of
     R-hat and ESS per quantity, and `metrics` holds the scores of `evaluate`.
+
+    Example:
+        >>> report = bk.diagnose(samples, (x_test, y_test))
+        >>> report.verdict, report.metrics["nll"]
     """
 
     def __init__(
@@ -51,7 +54,8 @@ class Report:
     def save(self, path: PathLike) -> None:
         """Write one self-contained page (.html), or its numbers (.json).
 
-        report.save("report.html")
+        Example:
+            >>> report.save("report.html")
         """
         suffix = Path(path).suffix.lower()
         if suffix not in (".html", ".json"):
@@ -64,10 +68,7 @@ class Report:
         return render(self._contents, draw_figures(self.diagnostics, self._scored))
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's style and the notebook's apart.
-        style = "width: 100%; height: 800px; border: 1px solid #e5e7eb; resize: vertical"
-        page = html.escape(self._page)
-        return f'<iframe sandbox title="bnnkit report" style="{style}" srcdoc="{page}"></iframe>'
+        return framed(self._page, "bnnkit report")
 
     def __str__(self) -> str:
         points = [*self.reasons, *(f"Warning: {text}" for text in self.warnings)]
@@ -91,9 +92,9 @@ def diagnose(posterior: Posterior, data: Any, ood: Any = None) -> Report:
     `data`, best held out, gives the metrics and the rows on which the chains are compared.
     `ood`, out-of-distribution inputs or an (x, y) pair, adds the metric "ood_auroc".
 
-        report = bk.diagnose(samples, (x_test, y_test))
-        print(report)
-        report.save("report.html")
+    Example:
+        >>> report = bk.diagnose(samples, (x_test, y_test))
+        >>> print(report)
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(
@@ -106,12 +107,13 @@ def diagnose(posterior: Posterior, data: Any, ood: Any = None) -> Report:
         return Report(posterior, failure, None)
     # A fixed seed, so that a posterior that draws afresh gives the same report each time.
     prediction = posterior.predict(x, seed=0)
-    ood_prediction = None if ood is None else posterior.predict(_inputs(ood), seed=0)
+    ood_prediction = None if ood is None else posterior.predict(ood_inputs(ood), seed=0)
     scored = Scored(prediction, y, evaluate(prediction, y, ood=ood_prediction))
     return Report(posterior, assess(posterior, prediction, (x, y)), scored)
 
 
-def _inputs(ood: Any) -> Any:
+def ood_inputs(ood: Any) -> Any:
+    """The inputs alone, whether or not they came with targets."""
     # A list of two flat arrays is two rows, not a pair.
     is_pair = isinstance(ood, tuple) or (
         isinstance(ood, list)
