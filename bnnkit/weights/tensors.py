@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from bnnkit.checks import listed
+from bnnkit.model.bnn import BNN
 from bnnkit.model.layers import Role, role_of
 from bnnkit.model.lifting import check_net
 from bnnkit.posterior.samples import Samples
@@ -16,6 +19,11 @@ TrainedNets = nn.Module | Iterable[nn.Module] | Samples
 
 _NEGLIGIBLE = 1e-6  # as a share of the layer's default std
 _LARGEST = 1e30
+_FIXES = {
+    Mapping: "Load a state dict into its net first.",
+    pd.DataFrame: "Pass the nets that the table was made from.",
+    BNN: "Train it first, with bk.train.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,19 +105,18 @@ def parameters_of(trained_nets: TrainedNets) -> dict[str, Parameter]:
 def _nets(given: object) -> list[nn.Module]:
     if isinstance(given, Samples):  # The draws within a chain are not independent nets.
         return [given.net(chain) for chain in range(given.chains)]
-    if isinstance(given, nn.Module):
-        nets = [given]
-    elif isinstance(given, Iterable) and not isinstance(given, str | Mapping | Tensor):
-        nets = list(given)
-    else:
-        is_state = isinstance(given, Mapping)
-        raise TypeError(
-            "trained_nets must be a net, a list of nets or the result of bk.train, got "
-            f"{type(given).__name__}." + " Load a state dict into its net first." * is_state
-        )
+    is_one = isinstance(given, nn.Module | str | Mapping | Tensor | pd.DataFrame)
+    nets: list[Any] = list(given) if isinstance(given, Iterable) and not is_one else [given]
     if not nets:
         raise ValueError("trained_nets is empty. Pass at least one net.")
     for net in nets:
+        if isinstance(net, BNN) or not isinstance(net, nn.Module):
+            got = f"{'' if net is given else 'a list that holds '}{type(net).__name__}"
+            fix = "".join(f" {text}" for kind, text in _FIXES.items() if isinstance(net, kind))
+            raise TypeError(
+                "trained_nets must be a net, a list of nets or the result of bk.train, got "
+                f"{got}.{fix}"
+            )
         check_net(net)
     return nets
 
