@@ -1,11 +1,13 @@
 """From a study's summary to its curves."""
 
 import textwrap
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 
 from bnnkit.lab.tables import Design, point_name
+from bnnkit.plots.style import literal
 from bnnkit.plots.tempering import Curve, tempering
 
 METRIC_NAMES = {
@@ -20,6 +22,7 @@ METRIC_NAMES = {
     "crps": "CRPS",
 }
 _LABEL_WIDTH = 30
+_AXIS_WIDTH = 50  # in characters
 
 
 def default_axis(design: Design) -> str:
@@ -50,7 +53,24 @@ def draw_curves(
             )
         )
     ticks = design.priors if x == "prior" else design.axes[x]
-    return tempering(curves, ticks, x, METRIC_NAMES[metric], ax)
+    ax = tempering(curves, ticks, x, METRIC_NAMES[metric], ax)
+    if not design.is_numeric(x):
+        _keep_apart(ax, ticks)
+    return ax
+
+
+def _keep_apart(ax: Axes, ticks: list[str]) -> None:
+    """Labels too long for their share of the axis are wrapped, or slanted if a word is."""
+    width = _AXIS_WIDTH // len(ticks)
+    if max(map(len, ticks)) <= width:
+        return
+    look: dict[str, Any] = {}
+    if all(len(word) <= width for tick in ticks for word in tick.split()):
+        labels = [textwrap.fill(tick, max(width, 1)) for tick in ticks]
+    else:
+        labels = [_wrapped(tick) for tick in ticks]
+        look = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(range(len(ticks)), [literal(label) for label in labels], **look)
 
 
 def _wrapped(label: str) -> str:

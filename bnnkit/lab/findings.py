@@ -7,7 +7,7 @@ import pandas as pd
 
 from bnnkit.lab.comparisons import Comparison, Comparisons, Group
 from bnnkit.lab.job import DIVERGED
-from bnnkit.lab.tables import Design, label_text, point_name
+from bnnkit.lab.tables import TEMPERATURES, Design, label_text, point_name
 
 _ONE_REPEAT = "With one repeat the noise is unknown. Pass repeats=3 or more."
 
@@ -44,7 +44,9 @@ def about_priors(found: Comparisons, design: Design) -> Finding | None:
 def about_cooling(found: Comparisons, design: Design) -> Finding | None:
     axis, title = design.temperature, "No claim about a cold-posterior effect"
     if axis is None:
-        return None
+        named = next((name for name in TEMPERATURES if name in design.axes), None)
+        detail = f"The values of {named} have labels, which hide their order. Give plain numbers."
+        return None if named is None else Finding(title, detail)
     if design.repeats < 2:
         return Finding(title, _ONE_REPEAT)
     if not found.cold:
@@ -76,10 +78,14 @@ def about_convergence(table: pd.DataFrame, design: Design) -> Finding:
         details.append("Their scores describe those runs, which may not be the posterior.")
     if diverged:
         details.append(f"Of these, {diverged:,} diverged, and are left out of the means.")
-    if unknown:
+    if unknown == len(verdicts):
+        details.append(table["reason"][~is_baseline].iloc[0])
+    elif unknown:
         details.append(f"Convergence could not be assessed in {unknown:,}.")
     if lost := int((table["verdict"][is_baseline] == DIVERGED).sum()):
         details.append(f"The baseline diverged in {lost:,} of its fits: give it a lower lr.")
+    if unknown == len(verdicts):
+        return Finding("Convergence was not assessed", " ".join(details))
     if not (failed or diverged):
         passed = len(verdicts) - unknown
         return Finding(f"{passed:,} of {len(verdicts):,} cells converged", " ".join(details))

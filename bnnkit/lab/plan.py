@@ -3,17 +3,19 @@
 import difflib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from bnnkit.baselines import train
-from bnnkit.checks import listed
+from bnnkit.checks import check_positive, listed
+from bnnkit.mcmc import sgmcmc
 from bnnkit.posterior.base import Posterior
 from bnnkit.priors import Gaussian
 
@@ -25,12 +27,13 @@ MOST_CELLS = 10_000
 _COLUMNS = (
     *("prior", "repeat", "error", "accuracy", "nll", "brier", "ece", "classwise_ece", "rmse"),
     *("coverage", "crps", "ood_auroc", "r_hat", "verdict", "seconds", "reason"),
-    *("finished", "not_converged", "diverged"),
+    *("finished", "not_converged", "not_assessed", "diverged"),
 )
 _NOT_SETTINGS = {
     "seed": "Each repeat gets its own seed. Pass seed= to sweep itself.",
     "checkpoint": "All cells would share that file. Pass out= to sweep, which keeps each cell.",
 }
+_OF_PRIORS = ("gain", "std", "df", "lengthscale", "nu")
 _SHARED_WITH_BASELINE = ("augment", "device")
 
 
@@ -80,6 +83,9 @@ def plan_cells(
             f"The sweep has {count:,} cells, and {MOST_CELLS:,} is the most. Split it."
         )
     _check_call("method", method, axes)
+    if unwrap(method)[0] is sgmcmc:
+        for value in axes.get("temperature", {}).values():
+            check_positive("temperature", value)
     arms = [(label, prior, method, axes) for label, prior in priors.items()]
     if (fit := _baseline_method(baseline, method)) is not None:
         shared = {name: axis for name, axis in axes.items() if name == "augment"}
@@ -112,15 +118,17 @@ def name_of(value: Any) -> str:
 
 
 def _axis(name: str, values: Any) -> dict[Any, Any]:
-    if isinstance(values, np.ndarray | Tensor):
-        values = values.tolist()
+    if isinstance(values, Tensor):
+        values = values.numpy(force=True) if values.dtype == torch.float32 else values.tolist()
+    if isinstance(values, np.ndarray):
+        values = list(values) if values.ndim == 1 else values.tolist()
     if isinstance(values, str | set | frozenset) or not isinstance(values, Iterable):
         raise TypeError(
             f"grid[{name!r}] must be a list of values or {{label: value}}, got {values!r}. "
             "Fix a single value with functools.partial."
         )
     pairs = list(values.items()) if isinstance(values, Mapping) else [(v, v) for v in values]
-    pairs = [(_plain(label), _plain(value)) for label, value in pairs]
+    pairs = [(_as_typed(label), _plain(value)) for label, value in pairs]
     if not pairs:
         raise ValueError(f"grid[{name!r}] is empty. Give it a value, or leave it out.")
     is_numeric = all(isinstance(label, Real) and not isinstance(label, bool) for label, _ in pairs)
@@ -135,6 +143,11 @@ def _axis(name: str, values: Any) -> dict[Any, Any]:
 
 def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _as_typed(label: Any) -> Any:
+    """0.1 in single precision would read 0.10000000149."""
+    return float(str(label)) if isinstance(label, np.float32) else _plain(label)
 
 
 def _points(axes: Axes) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
@@ -171,8 +184,7 @@ def _check_call(role: str, method: Method, settings: Iterable[str]) -> None:
         if name in _NOT_SETTINGS:
             raise ValueError(f"{name} cannot be a setting of a sweep. {_NOT_SETTINGS[name]}")
         if name not in parameters and not takes_any:
-            close = difflib.get_close_matches(name, parameters, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It has {listed(parameters, 30)}."
+            hint = _hint(name, parameters)
             raise TypeError(f"The {role} {name_of(function)} has no setting {name!r}. {hint}")
     if next(iter(parameters), None) == "guide":
         raise TypeError(
@@ -186,3 +198,10 @@ def _check_call(role: str, method: Method, settings: Iterable[str]) -> None:
             f"The {role} is called as method(bnn, train, seed=..., **settings), which "
             f"{name_of(function)} does not allow: {error}."
         ) from None
+
+
+def _hint(name: str, parameters: Collection[str]) -> str:
+    if name in _OF_PRIORS:
+        return "It is an option of a prior: give priors= one entry for each value."
+    close = difflib.get_close_matches(name, parameters, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"It has {listed(parameters, 30)}."

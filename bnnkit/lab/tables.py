@@ -60,6 +60,7 @@ def summarise(table: pd.DataFrame, design: Design) -> pd.DataFrame:
     flags = {
         "finished": verdicts != DIVERGED,
         "not_converged": verdicts == "not converged",
+        "not_assessed": verdicts == "not assessed",
         "diverged": verdicts == DIVERGED,
     }
     groups = table.assign(**flags).groupby(["prior", *design.axes], sort=False, dropna=False)

@@ -1,5 +1,6 @@
 import base64
 import csv
+import itertools
 import math
 import re
 from html.parser import HTMLParser
@@ -8,6 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -155,3 +157,25 @@ def test_labels_stay_text_everywhere(tmp_path):
     assert [row["prior"] for row in rows[::4]] == [*labels[:3], f"'{labels[3]}", labels[4]]
     assert rows[-1]["temperature"] == "'@b"
     assert [float(row["nll"]) for row in rows] == study.table["nll"].tolist()
+
+
+def test_cells_that_were_not_assessed_count_neither_as_failed_nor_as_passed(tmp_path):
+    study = sweep(repeats=2)
+    assert study.summary["not_assessed"].tolist() == [2, 2]
+    assert study.findings[-1] == f"Convergence was not assessed. {study.table['reason'][0]}"
+    study.save(tmp_path / "study.html")
+    assert "0 of 2" not in (tmp_path / "study.html").read_text(encoding="utf-8")
+
+
+def test_labelled_temperatures_say_why_there_is_no_claim():
+    study = sweep(grid={"temperature": {"cold": 0.1, "Bayes": 1.0}}, repeats=2)
+    assert re.match("No claim about a cold-posterior effect.*plain numbers", study.findings[1])
+
+
+def test_long_labels_on_the_axis_do_not_overlap():
+    schedules = {repr(bk.schedules.Cyclical(k, 3)): 1 / k for k in (2, 3)}
+    figure = Figure(figsize=(4.6, 3), layout="constrained")
+    ax = sweep(grid={"temperature": schedules}).plot(ax=figure.subplots())
+    FigureCanvasAgg(figure).draw()
+    boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert all(left.x1 < right.x0 for left, right in itertools.pairwise(boxes))

@@ -214,6 +214,8 @@ def test_the_callers_state_neither_matters_nor_changes():
         ({"method": lambda bnn, train: None}, "seed"),
         ({"method": partial(bk.sgmcmc, seed=0)}, "own seed"),
         ({"method": partial(bk.sgmcmc, checkpoint="x")}, "share that file"),
+        ({"method": bk.sgmcmc, "grid": {"gain": [1, 3]}}, "option of a prior"),
+        ({"method": bk.sgmcmc, "grid": {"temperature": [1, 0]}}, "must be positive"),
         ({"grid": {"temperature": 0.1}}, "must be a list"),
         ({"grid": {"temperature": []}}, "is empty"),
         ({"grid": {"temperature": [1, 1.0]}}, "read the same"),
@@ -236,3 +238,11 @@ def test_a_mistake_is_refused_before_any_work(options, message, ran):
     with pytest.raises((TypeError, ValueError), match=message):
         sweep(**options)
     assert not ran
+
+
+@pytest.mark.parametrize("make", [torch.tensor, lambda values: torch.tensor(values).numpy()])
+def test_single_precision_values_are_labelled_as_typed_and_passed_as_they_are(make):
+    values = make([0.1, 1.0])
+    table, exact = (sweep(grid={"temperature": v}).table for v in (values, values.tolist()))
+    assert table["temperature"].unique().tolist() == [0.1, 1.0]
+    assert table["nll"].equals(exact["nll"])
