@@ -56,7 +56,7 @@ def _confidence(probs: torch.Tensor, ax: Axes) -> Axes:
     chance = 1 / probs.shape[-1]
     top = probs.amax(-1).flatten().double().numpy().clip(chance, 1)
     ax.hist(top, bins=30, range=(chance, 1), weights=np.full(len(top), 1 / len(top)), color=BLUE)
-    ax.axvline(chance, color=GREY, linestyle="--", linewidth=0.9, label="chance")
+    ax.axvline(chance, color=GREY, linestyle="--", linewidth=0.9)
+    ax.text(chance, 1.01, "chance", transform=ax.get_xaxis_transform(), ha="center", color=GREY)
     ax.set(xlabel="Top probability of one net", ylabel="Share of rows and draws", xlim=(0, 1.01))
-    ax.legend(loc="upper center", fontsize="small", frameon=False)
     return ax

@@ -88,7 +88,8 @@ class Samples(Posterior):
         R̂ of single weights means little, as equivalent nets differ in all of them: use `diagnose`.
 
         Example:
-            >>> arviz.plot_trace(samples.to_arviz().sample_stats)
+            >>> import arviz
+            >>> arviz.summary(samples.to_arviz().sample_stats, var_names=["potential"])
         """
         groups = (self.weights, self.stats)
         return to_arviz(*({name: t.numpy(force=True) for name, t in g.items()} for g in groups))

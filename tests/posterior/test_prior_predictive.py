@@ -51,3 +51,8 @@ def test_the_plot_shows_the_functions_or_the_confidence():
     for std, bar in ((1e-4, 0), (1e6, -1)):
         bnn = bk.lift(nn.Linear(1, 3), bk.priors.Gaussian(std))
         assert plot(bnn, x, seed=0, ax=Figure().subplots()).patches[bar].get_height() > 0.999
+
+
+def test_a_likelihood_that_does_not_suit_the_net_is_refused():
+    with pytest.raises(ValueError, match="one output per class"):
+        prior_predictive(bk.lift(nn.Linear(2, 1)), [[3.0, 4.0]])
