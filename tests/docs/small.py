@@ -14,6 +14,8 @@ SHORT_DEFAULTS = {
     "bnnkit.mcmc.defaults._WINDOWS": (5, 5, 10, 10),
     "bnnkit.variational.fitting._STEPS_PER_CYCLE": 6,
     "bnnkit.baselines.trainer._FEWEST_STEPS": 60,
+    "bnnkit.diagnostics.probes.MOST_ROWS": 10,
+    "bnnkit.diagnostics.probes.MOST_PROBES": 20,
     "bnnkit.nets.cnn": functools.partial(bk.nets.cnn, channels=2),
     "loky.cpu_count": lambda: 1,  # Other processes would not see these patches.
 }

@@ -42,6 +42,8 @@ def test_every_public_function_has_an_example():
 @pytest.mark.parametrize("example", list(examples()), ids=lambda example: example.name)
 def test_the_example_runs(example, scene):
     example.globs = scene("regression" if example.name.endswith(REGRESSIONS) else "classification")
+    if ".Laplace." in example.name:
+        example.globs["posterior"] = bk.guides.laplace(example.globs["bnn"], example.globs["data"])
     log = []
     result = doctest.DocTestRunner(WhereStated(), verbose=False).run(example, out=log.append)
     assert result.failed == 0, "".join(log)
