@@ -12,7 +12,15 @@ from bnnkit.diagnostics.mixing import GLOBALS, measure_mixing
 from bnnkit.diagnostics.probes import probe_quantities
 from bnnkit.diagnostics.temperature import TOLERANCES, Temperatures, measure_temperatures
 from bnnkit.diagnostics.variational import assess_variational
-from bnnkit.diagnostics.verdict import Advice, Diagnostics, Finding, Status, judge
+from bnnkit.diagnostics.verdict import (
+    LOWER_LR,
+    RAISE_LR,
+    Advice,
+    Diagnostics,
+    Finding,
+    Status,
+    judge,
+)
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
@@ -20,15 +28,15 @@ from bnnkit.variational.posterior import VariationalFit
 
 _CYCLICAL = Advice(
     more_draws="Run more cycles.",
-    drifting="Run more epochs per cycle, raise lr, or discard more cycles with burn_in.",
-    disagreeing="Run more epochs per cycle or raise lr, to move further between draws.",
-    too_cold="Raise lr, run more epochs per cycle, or lower explore.",
+    drifting=("run more epochs per cycle", RAISE_LR, "discard more cycles with burn_in"),
+    disagreeing=("run more epochs per cycle", RAISE_LR),
+    too_cold=(RAISE_LR, "run more epochs per cycle", "lower explore"),
     draws="kept cycles",
 )
 _CONSTANT = Advice(
     more_draws="Run more epochs and keep more draws.",
-    drifting="Raise burn_in and epochs, or raise lr.",
-    disagreeing="Run more epochs or raise lr, to move further between draws.",
+    drifting=("raise burn_in and epochs", RAISE_LR),
+    disagreeing=("run more epochs", RAISE_LR),
 )
 
 
@@ -89,7 +97,7 @@ def _advice(samples: Samples) -> Advice:
     advice = _CYCLICAL if "Cyclical" in str(samples.settings["schedule"]) else _CONSTANT
     if "minibatch_temperature" in samples.stats:
         return advice
-    return replace(advice, too_hot="Lower lr or momentum.")
+    return replace(advice, too_hot=(LOWER_LR, "lower momentum"))
 
 
 def _caveats(samples: Samples, temperatures: Temperatures | None) -> list[Finding]:

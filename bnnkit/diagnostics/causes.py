@@ -9,7 +9,7 @@ from bnnkit.diagnostics.dynamics import Dynamics
 from bnnkit.diagnostics.mixing import MIN_DRAWS, Mixing
 from bnnkit.diagnostics.settling import Settling
 from bnnkit.diagnostics.temperature import OVERALL, Temperatures
-from bnnkit.diagnostics.verdict import Diagnostics, Finding, Status
+from bnnkit.diagnostics.verdict import LOWER_LR, RAISE_LR, Diagnostics, Finding, Status
 
 MINIBATCH_TOLERANCE = 0.2  # as a share of T
 MOST_INFLATION = 0.2
@@ -17,7 +17,8 @@ LOW_ACCEPTANCE = 0.4
 _STUCK_ACCEPTANCE = 0.01
 _FAR_TOO_SHORT = 30  # times below the tuned lr
 _POOR_BY = 3.0  # sds of the other chains' log-likelihood
-_LOWER_LR = "Lower lr, or leave it out to have it tuned"
+_TUNE_LR = "leave lr out to have it tuned"
+_LONGER_CYCLES, _LARGER_BATCHES = "run more epochs per cycle", "use a larger batch_size"
 
 
 def with_causes(found: Diagnostics, dynamics: Dynamics | None) -> Diagnostics:
@@ -30,14 +31,33 @@ def with_causes(found: Diagnostics, dynamics: Dynamics | None) -> Diagnostics:
         own += [*_check_step(dynamics), *_check_minibatches(dynamics, found.temperatures, gravity)]
         if dynamics.settling is not None:
             own.append(_check_settling(dynamics.settling, gravity))
+    short_step: list[Finding] = []
+    wrong_noise: list[Finding] = []
     # These only explain a failure: a short step, for one, is slow but not wrong.
     if any(finding.status == Status.FAILED for finding in found.findings):
-        own += [*_short_step(dynamics), *_poor_chain(found.mixing)]
+        short_step += _short_step(dynamics)
+        own += [*short_step, *_poor_chain(found.mixing)]
         if dynamics is not None and all(finding.status != Status.FAILED for finding in own):
-            own += _wrong_noise(dynamics, found.temperatures, gravity)
+            wrong_noise += _wrong_noise(dynamics, found.temperatures, gravity)
+    own += wrong_noise
     causes = [finding for finding in own if finding.status != Status.PASSED]
     passed = [finding for finding in own if finding.status == Status.PASSED]
-    return replace(found, findings=[*causes, *found.findings, *passed], dynamics=dynamics)
+    findings = [*causes, *found.findings, *passed]
+    # A report sends lr one way only. A named cause decides, and otherwise bias outranks slowness.
+    if wrong_noise:
+        findings = _without(findings, RAISE_LR, LOWER_LR)
+    elif short_step:
+        findings = _without(findings, LOWER_LR)
+    elif any(LOWER_LR in finding.remedies for finding in findings):
+        findings = _without(findings, RAISE_LR)
+    return replace(found, findings=findings, dynamics=dynamics)
+
+
+def _without(findings: list[Finding], *remedies: str) -> list[Finding]:
+    return [
+        finding._replace(remedies=tuple(r for r in finding.remedies if r not in remedies))
+        for finding in findings
+    ]
 
 
 def _check_step(dynamics: Dynamics) -> Iterator[Finding]:
@@ -45,8 +65,8 @@ def _check_step(dynamics: Dynamics) -> Iterator[Finding]:
         yield Finding(
             Status.FAILED,
             f"The step is too long: it widens the variance of the stiffest direction by about "
-            f"{dynamics.inflation:.0%} (limit {MOST_INFLATION:.0%}). {_LOWER_LR}, or pass "
-            "metropolis=True.",
+            f"{dynamics.inflation:.0%} (limit {MOST_INFLATION:.0%}).",
+            (LOWER_LR, _TUNE_LR, "pass metropolis=True"),
         )
     if dynamics.acceptance is not None:
         rate = f"{dynamics.acceptance:.0%} of the Metropolis proposals were accepted"
@@ -55,7 +75,8 @@ def _check_step(dynamics: Dynamics) -> Iterator[Finding]:
         else:
             yield Finding(
                 Status.FAILED if dynamics.acceptance < _STUCK_ACCEPTANCE else Status.WARNING,
-                f"Only {rate}, so most of the work was lost. {_LOWER_LR}, and prefer full batches.",
+                f"Only {rate}, so most of the work was lost.",
+                (LOWER_LR, _TUNE_LR, "use full batches"),
             )
 
 
@@ -64,7 +85,8 @@ def _short_step(dynamics: Dynamics | None) -> Iterator[Finding]:
         yield Finding(
             Status.FAILED,
             f"The step is too short: tuning would choose an lr about {dynamics.headroom:,.0f} "
-            "times as large. Raise lr, or leave it out to have it tuned.",
+            "times as large.",
+            (RAISE_LR, _TUNE_LR),
         )
 
 
@@ -92,15 +114,15 @@ def _check_minibatches(
     if heat is None or error is None:
         return
     reading = f"the temperature along the errors of the gradient is {heat:.2f} ± {error:.2f} T"
-    limit, fix = 1 + MINIBATCH_TOLERANCE, "Lower lr or momentum, or use a larger batch_size."
+    limit, fix = 1 + MINIBATCH_TOLERANCE, (LOWER_LR, "lower momentum", _LARGER_BATCHES)
     if heat <= limit:
         yield Finding(Status.PASSED, f"No heating by minibatch noise shows: {reading}.")
     elif heat - error <= limit:
-        text = f"Minibatch noise may heat the run: {reading} (limit {limit:.2f}). {fix}"
-        yield Finding(Status.WARNING, text)
+        text = f"Minibatch noise may heat the run: {reading} (limit {limit:.2f})."
+        yield Finding(Status.WARNING, text, fix)
     elif not _is_hot_for_another_reason(dynamics, temperatures):
-        text = f"Minibatch noise heats the run: {reading} (limit {limit:.2f}). {fix}"
-        yield Finding(gravity, text)
+        text = f"Minibatch noise heats the run: {reading} (limit {limit:.2f})."
+        yield Finding(gravity, text, fix)
 
 
 def _wrong_noise(
@@ -147,16 +169,23 @@ def _check_settling(settling: Settling, gravity: Status) -> Finding:
         return Finding(
             gravity,
             "The early draws of a cycle are taken before the chains have settled: the mean "
-            f"log-likelihood of the draws is {abs(settling.draws):.1f} sd from that of the last. "
-            "Lower the schedule's draws, or lr.",
+            f"log-likelihood of the draws is {abs(settling.draws):.1f} sd from that of the last.",
+            ("lower the schedule's draws", LOWER_LR),
         )
-    explanation = {
-        "recovering": "it is still falling. Lower explore, or run more epochs per cycle.",
-        "cooling": "it climbs all through the cycle, until the step is too short to go on. Run "
-        "more epochs per cycle.",
-        "lagging": "it answers the step size too slowly to have cooled by then. Run more epochs "
-        "per cycle, or use a larger batch_size.",
-        "reheated": "the long steps of each cycle raise the inferred noise more than the net can "
-        "win back. Lower lr, or use a larger batch_size.",
+    explanation, remedies = {
+        "recovering": ("it is still falling", ("lower explore", _LONGER_CYCLES)),
+        "cooling": (
+            "it climbs all through the cycle, until the step is too short to go on",
+            (_LONGER_CYCLES,),
+        ),
+        "lagging": (
+            "it answers the step size too slowly to have cooled by then",
+            (_LONGER_CYCLES, _LARGER_BATCHES),
+        ),
+        "reheated": (
+            "the long steps of each cycle raise the inferred noise more than the net can win back",
+            (LOWER_LR, _LARGER_BATCHES),
+        ),
     }[settling.fault]
-    return Finding(gravity, f"The cycles are too short to settle: {late}, and {explanation}")
+    text = f"The cycles are too short to settle: {late}, and {explanation}."
+    return Finding(gravity, text, remedies)

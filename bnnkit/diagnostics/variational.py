@@ -17,10 +17,11 @@ from bnnkit.variational.posterior import StoredDraws, VariationalFit
 _ADVICE = Advice(
     more_draws="Raise draws in the schedule.",
     low_ess="If the restarts agree, raise draws in the schedule, and otherwise raise chains.",
-    drifting="Run more epochs per cycle, or discard more cycles with burn_in.",
+    stuck="The guide's draws all predict alike. Scale the data to about 1, or lower kl_weight.",
+    drifting=("run more epochs per cycle", "discard more cycles with burn_in"),
     disagreeing=(
         "Restarts often settle in different optima of a net. Their mixture, which this fit "
-        "predicts with, is then better than any one of them, but it is not the posterior."
+        "predicts with, is then better than any one of them, but it is not the posterior",
     ),
 )
 _NOT_EXACT = (

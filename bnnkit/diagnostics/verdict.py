@@ -16,6 +16,8 @@ from bnnkit.diagnostics.temperature import OVERALL, Temperatures
 from bnnkit.variational.trace import ElboTrace
 
 LOW_ESS = 100
+RAISE_LR, LOWER_LR = "raise lr", "lower lr"
+Remedies = tuple[str, ...]  # alternatives, each a clause
 _BLIND_MARGIN = 0.5  # A reading that may be off by this share of T and pass shows little.
 
 
@@ -34,8 +36,19 @@ _VERDICTS = {
 
 
 class Finding(NamedTuple):
+    """The remedies stay apart from the fact, so that one that conflicts can be taken out."""
+
     status: Status
-    text: str
+    fact: str
+    remedies: Remedies = ()
+
+    @property
+    def text(self) -> str:
+        if not self.remedies:
+            return self.fact
+        *first, last = self.remedies
+        choice = ", ".join([*first, f"or {last}"]) if first else last
+        return f"{self.fact} {choice[0].upper()}{choice[1:]}."
 
 
 @dataclass(frozen=True)
@@ -44,10 +57,11 @@ class Advice:
 
     more_draws: str = "Run the chains for longer."
     low_ess: str | None = None  # where more draws may not cure it
-    drifting: str = "Discard a longer warm-up."
-    disagreeing: str = "Run the chains for longer, or with a larger step."
-    too_cold: str = "Raise lr, or run more epochs."
-    too_hot: str = "Lower lr, or use a larger batch_size."
+    stuck: str = "Check that the step is neither tiny nor so large that every move is rejected."
+    drifting: Remedies = ("discard a longer warm-up",)
+    disagreeing: Remedies = ("run the chains for longer", RAISE_LR)
+    too_cold: Remedies = (RAISE_LR, "run more epochs")
+    too_hot: Remedies = (LOWER_LR, "use a larger batch_size")
     draws: str = "draws"  # what R-hat counts
 
 
@@ -107,8 +121,7 @@ def _check_mixing(mixing: Mixing, advice: Advice) -> Iterator[Finding]:
         )
         yield Finding(
             Status.FAILED,
-            f"{subject.format(listed(mixing.stuck_chains))} (counting from 0). Check that the step "
-            "size is neither tiny nor so large that every move is rejected.",
+            f"{subject.format(listed(mixing.stuck_chains))} (counting from 0). {advice.stuck}",
         )
     yield _check_rhat(mixing, advice)
     ess = mixing.summary["ess_bulk"].median()
@@ -161,8 +174,8 @@ def _check_rhat(mixing: Mixing, advice: Advice) -> Finding:
     ceiling = f", and none may exceed {limits.worst:.3f}" if one_far else ""
     largest = f"{rhat[worst]:.3f}" if rhat[worst] < 1000 else f"{rhat[worst]:.3g}"
     sentences.append(f"The largest R-hat is {largest}, for {worst}{ceiling}.")
-    sentences.append(advice.drifting if drifting else advice.disagreeing)
-    return Finding(Status.FAILED, " ".join(sentences))
+    remedies = advice.drifting if drifting else advice.disagreeing
+    return Finding(Status.FAILED, " ".join(sentences), remedies)
 
 
 def _check_temperatures(
@@ -180,7 +193,7 @@ def _check_temperatures(
                 _describe_failures(kind, rows.droplevel("kind"))
                 for kind, rows in failures.groupby("kind", sort=False)
             ]
-            yield Finding(gravity, f"The run is too {side}: {', and '.join(readings)}. {fix}")
+            yield Finding(gravity, f"The run is too {side}: {', and '.join(readings)}.", fix)
     if table["ok"].all():
         readings = [f"{kind} {_reading(row)}" for kind, row in overall.iterrows()]
         yield Finding(

@@ -8,7 +8,7 @@ from scipy import stats
 from bnnkit.diagnostics.mixing import GLOBALS, Mixing, Quantities, measure_mixing, rhat_limits
 from bnnkit.diagnostics.verdict import Advice, judge
 
-ADVICE = Advice(drifting="DRIFT.", disagreeing="DISAGREE.", more_draws="MORE.")
+ADVICE = Advice(drifting=("DRIFT",), disagreeing=("DISAGREE",), more_draws="MORE.")
 
 
 def named(count):

@@ -9,7 +9,7 @@ from bnnkit.diagnostics.temperature import OVERALL, measure_temperatures
 from bnnkit.diagnostics.verdict import Advice, judge
 
 SIZES = {"0.weight": 600, "0.bias": 50, "2.weight": 50, "2.bias": 1}
-ADVICE = Advice(too_cold="COLD.", too_hot="HOT.")
+ADVICE = Advice(too_cold=("COLD",), too_hot=("HOT",))
 
 
 def exact_readings(seed=0, chains=4, draws=25, correlation=0.0):
