@@ -11,13 +11,14 @@ from typing import Any
 
 from torch import Tensor
 
+from bnnkit.checks import check_count
 from bnnkit.engine.checkpoint_files import START_AFRESH, CheckpointFiles, Shelf
 from bnnkit.engine.identity import checksum, differences, identify
 from bnnkit.engine.run import Run
 from bnnkit.engine.state import Randomness, capture, restore
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
-from bnnkit.schedules import Cyclical, Schedule
+from bnnkit.schedules import Cyclical, Schedule, with_cycles
 
 # A cycle's end is passed over while the unsaved work is less than both of these.
 _WRITES_AT_A_MILESTONE = 4  # times the duration of a write
@@ -30,7 +31,7 @@ _START = "the checksum of the starting weights"
 
 
 class Checkpoint:
-    """Use it in this order: `seed`, `extended`, `begin`, `track`, `resume`, `offer`, `finish`.
+    """Use it in this order: `seed`, `schedule`, `begin`, `track`, `resume`, `offer`, `finish`.
 
     Without a path it does nothing.
     """
@@ -50,9 +51,17 @@ class Checkpoint:
     def seed(self, given: int | None) -> int | None:
         return self._facts.get("seed") if given is None else given
 
-    def extended(self, schedule: Schedule) -> Schedule:
+    def schedule(
+        self, given: Schedule | None, default: Callable[[], Cyclical], cycles: int | None
+    ) -> Schedule:
         """A burn-in that was left out is the stored one, not a share of the new length."""
-        if isinstance(schedule, Cyclical) and schedule.has_default_burn_in:
+        is_left_out = given is None or (isinstance(given, Cyclical) and given.has_default_burn_in)
+        schedule = given or default()
+        if is_left_out and cycles is not None:  # A burn-in that nobody chose leaves a cycle.
+            burn_in = min(schedule.burn_in or 0, check_count("cycles", cycles) - 1)
+            schedule = dataclasses.replace(schedule, burn_in=burn_in)
+        schedule = with_cycles(schedule, cycles)
+        if is_left_out and isinstance(schedule, Cyclical):
             burn_in = self._facts.get("the schedule's burn_in", schedule.cycles)
             if "the schedule's cycles" in self._facts and burn_in < schedule.cycles:
                 return dataclasses.replace(schedule, burn_in=burn_in)

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from bnnkit.checks import check_count, check_fraction, check_positive, listed
+from bnnkit.checks import check_choice, check_count, check_fraction, check_positive, listed
 from bnnkit.data.batches import Augment
 from bnnkit.engine.checkpoint import Checkpoint
 from bnnkit.engine.joint import JointGradient
 from bnnkit.engine.progress import progress_bar
-from bnnkit.engine.residuals import fit_noise
+from bnnkit.engine.residuals import fit_noise, warn_of_unscaled_targets
 from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
 from bnnkit.engine.runtime import Device
 from bnnkit.engine.stopping import until_stopped
@@ -21,7 +21,7 @@ from bnnkit.mcmc.chains import Chains, Plan
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
-from bnnkit.schedules import Schedule, check_schedule, with_cycles
+from bnnkit.schedules import Schedule, check_schedule
 
 
 def sgmcmc(
@@ -85,6 +85,7 @@ def sgmcmc(
     lr = None if lr is None else check_positive("lr", lr)
     momentum = None if momentum is None else check_fraction("momentum", momentum)
     refresh = None if refresh is None else check_count("refresh", refresh)
+    check_choice("metropolis", metropolis, (True, False))
     saved = Checkpoint(checkpoint, "sgmcmc")
     with start_run(
         with_names_of(bnn, init),
@@ -99,8 +100,7 @@ def sgmcmc(
     ) as whole:
         run = past_trunk(whole)
         per_epoch = run.batches.per_epoch
-        schedule = schedule or defaults.default_schedule(run)
-        schedule = saved.extended(with_cycles(schedule, cycles))
+        schedule = saved.schedule(schedule, lambda: defaults.default_schedule(run), cycles)
         steps, total = schedule.steps(per_epoch), schedule.total_epochs * per_epoch
         if momentum is None:
             momentum = defaults.default_momentum(schedule, per_epoch)
@@ -117,10 +117,13 @@ def sgmcmc(
         saved.track(runner.store, gradient.likelihood.describe)
         windows = defaults.warm_up_windows(total) if lr is None else []
         with progress_bar(total + sum(windows), f"Sampling {chains} chains", progress) as bar:
-            return until_stopped(
+            samples = until_stopped(
                 lambda: runner.advance(windows, steps, saved, bar),
                 lambda marks: _samples(whole, runner, options, saved.gradient_path(), marks),
             )
+        if not samples.interrupted:
+            warn_of_unscaled_targets(run, run.with_gains(position)[0])
+        return samples
 
 
 def _samples(

@@ -21,7 +21,7 @@ from bnnkit.files import PathLike
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.posterior.starts import Init, describe_init, starting_points
-from bnnkit.schedules import Constant, Cyclical, Schedule, check_schedule, with_cycles
+from bnnkit.schedules import Constant, Cyclical, Schedule, check_schedule
 from bnnkit.variational.elbo import Annealing, Elbo
 from bnnkit.variational.kept import KeptGuides
 from bnnkit.variational.optimiser import BETAS, RelativeAdam
@@ -99,8 +99,9 @@ def svi(
         given, parameters = guide._hand_over()
         family, per_epoch = given.for_run(run), run.batches.per_epoch
         training = family.training
-        schedule = schedule or _default_schedule(per_epoch, training.fewest_epochs, cycles)
-        schedule = saved.extended(with_cycles(schedule, cycles))
+        schedule = saved.schedule(
+            schedule, lambda: _default_schedule(per_epoch, training.fewest_epochs), cycles
+        )
         anneal = training.anneal if anneal is None else anneal
         cycle_steps = schedule.epochs * per_epoch
         one_draw_a_guide = dataclasses.replace(schedule, draws=1)
@@ -179,10 +180,10 @@ def _check_guide(guide: object) -> None:
         )
 
 
-def _default_schedule(per_epoch: int, fewest_epochs: int, cycles: int | None) -> Cyclical:
+def _default_schedule(per_epoch: int, fewest_epochs: int) -> Cyclical:
     """Four kept cycles, so that each half of a split chain has two."""
     epochs = max(fewest_epochs, -(-_STEPS_PER_CYCLE // per_epoch))
-    return Cyclical(5, epochs, draws=25, burn_in=0 if cycles == 1 else 1)
+    return Cyclical(5, epochs, draws=25, burn_in=1)
 
 
 def _require_room(family: Family, chains: int, guides: int, draws: int) -> None:

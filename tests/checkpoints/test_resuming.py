@@ -149,6 +149,18 @@ def test_the_default_schedule_is_extended_by_one_option(path):
         run(schedule=Constant(10), cycles=9)
 
 
+@pytest.mark.parametrize("method", ["sgmcmc", "svi"])
+def test_a_trial_shorter_than_the_default_burn_in_runs_and_is_extended(method, path):
+    start = model() if method == "sgmcmc" else bk.guides.mean_field(model())
+    run = partial(getattr(bk, method), start, data(4), chains=1, seed=0, progress=False)
+    first = run(checkpoint=path, cycles=1)
+    assert run(checkpoint=path, cycles=2).draws == 2 * first.draws
+    with pytest.raises(ValueError, match="burn_in=2 discards all 2 cycles"):
+        run(schedule=Cyclical(6, 1, burn_in=2), cycles=2)
+    with pytest.raises(ValueError, match="cycles must be at least 1"):
+        run(cycles=0)
+
+
 def test_a_script_may_build_its_net_anew(path):
     def anew():
         return bk.lift(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)))

@@ -114,6 +114,7 @@ def test_minibatches_of_a_loader_are_scaled_to_all_rows():
     assert_gaussian(samples.weights["weight"].flatten(2), mean, covariance, most_error=1.2)
 
 
+@pytest.mark.filterwarnings("ignore:The net fits poorly")  # It has nothing to fit.
 def test_inferred_noise_matches_quadrature_in_each_column():
     y = torch.randn(30, 2) * torch.tensor([0.01, 100.0])
     bnn = bk.lift(nn.Linear(1, 2, bias=False), likelihood=bk.likelihoods.Gaussian())

@@ -129,6 +129,7 @@ def test_a_huge_step_raises_with_the_chain_and_the_step(prior):
         ({"temperature": -1}, "temperature must be positive"),
         ({"momentum": 1}, "momentum must be at least 0 and below 1"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"metropolis": "no"}, "metropolis must be one of True, False, got 'no'"),
         ({"init": "prior"}, "init must be"),
         ({"mass": {"0.weight": 1}}, "needs those of the sites"),
         ({"device": "gpu"}, "device='gpu' cannot be used"),

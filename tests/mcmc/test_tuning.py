@@ -17,6 +17,7 @@ from tests.oracles import assert_gaussian, coefficients, linear_regression
 QUIET = {"seed": 0, "progress": False}
 
 
+@pytest.mark.filterwarnings("ignore:The net fits poorly")
 @pytest.mark.parametrize("batch_size", [None, 32])
 @pytest.mark.parametrize(("x_scale", "y_scale"), [(100, 1), (0.01, 1), (1, 100), (1, 0.01)])
 def test_badly_scaled_data_does_not_diverge(x_scale, y_scale, batch_size):
@@ -28,6 +29,20 @@ def test_badly_scaled_data_does_not_diverge(x_scale, y_scale, batch_size):
     # No worse than the net that predicts zero, and no better than the noise allows.
     noise = samples.weights["log_noise"].exp().median()
     assert 0.2 * y_scale < noise < 1.2 * y.square().mean().sqrt()
+
+
+def test_targets_out_of_the_nets_reach_are_not_explained_away_in_silence():
+    """The chains agree on a noise as large as the targets, so the report finds nothing."""
+    x = torch.randn(100, 3)
+    y = 1e6 + 1e4 * (x[:, 0] + 0.1 * torch.randn(100))
+
+    def run(**options):
+        bnn = bk.lift(nn.Linear(3, 1), likelihood=bk.likelihoods.Gaussian(**options))
+        return bk.sgmcmc(bnn, (x, y), schedule=Cyclical(6, 100), **QUIET)
+
+    with pytest.warns(UserWarning, match=r"error is 1e\+06.*standardize=y_train"):
+        run()
+    assert (run(standardize=y).predict(x).mean.flatten() - y).std() < 2e3
 
 
 def test_tensors_of_very_different_scales_each_get_their_own_mass():
