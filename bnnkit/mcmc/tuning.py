@@ -203,7 +203,9 @@ class Tuner:
 
     def _mean_squares(self, vectors: Tensor) -> Tensor:
         """Per tensor, over all chains."""
-        return in_groups(lambda v: self._run.layout.means(v.double().square_()), vectors).mean(0)
+        means = self._run.layout.means
+        # Without the copy, float64 vectors would be squared in place.
+        return in_groups(lambda v: means(v.to(torch.float64, copy=True).square_()), vectors).mean(0)
 
 
 def _norm(vectors: Tensor) -> Tensor:
