@@ -16,11 +16,11 @@ def progress_bar(total: int, description: str, enabled: bool, unit: str = "step"
         total=total,
         desc=description,
         unit=unit,
-        disable=not enabled,
         delay=1.0,
         mininterval=0.2 if is_watched else 30.0,
         maxinterval=60.0,
         smoothing=0.0,
+        **({} if enabled else {"disable": True}),  # A given False would override TQDM_DISABLE.
     )
 
 
