@@ -1,4 +1,4 @@
-"""The scripts in priors/, at a tiny size on generated data."""
+"""The scripts in priors/ and guides/, at a tiny size on generated data."""
 
 import runpy
 import sys
@@ -15,8 +15,9 @@ from scipy import stats
 from torch import nn
 
 import bnnkit as bk
+from tests.docs.small import shrink
 
-STUDIES = Path(__file__).parents[2] / "priors"
+ROOT = Path(__file__).parents[1]
 SWEEP = "--workers 1 --chains 1 --cycles 1 --burn-in 0 --epochs 2 --draws 1 --temperatures 1"
 
 
@@ -31,6 +32,7 @@ def run(monkeypatch, tmp_path):
         warnings.warn("holds CIFAR-10 as JPEG", stacklevel=1)
         return images(3, 8, 8)()
 
+    shrink(monkeypatch)
     x = torch.randn(20, 2)
     monkeypatch.setattr(bk.datasets, "mnist", images(1, 28, 28))
     monkeypatch.setattr(bk.datasets, "fashion_mnist", images(1, 28, 28))
@@ -40,21 +42,22 @@ def run(monkeypatch, tmp_path):
     small = nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.AdaptiveAvgPool2d(2), nn.Flatten()
     monkeypatch.setattr(bk.nets, "resnet20", lambda: nn.Sequential(*small, nn.Linear(8, 10)))
     monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda *args, **options: None)
-    monkeypatch.syspath_prepend(STUDIES)
+    for folder in ("priors", "guides"):
+        monkeypatch.syspath_prepend(ROOT / folder)
 
     def page_of(name, options):
         monkeypatch.setattr(sys, "argv", [name, *options.split(), "--out", str(tmp_path)])
-        runpy.run_path(str(STUDIES / f"{name}.py"), run_name="__main__")
+        runpy.run_path(str(ROOT / f"{name}.py"), run_name="__main__")
         (page,) = tmp_path.glob("*.md")
         return page.read_text(encoding="utf-8")
 
     yield page_of
-    for module in ("common", "protocol"):
+    for module in ("common", "protocol", "shared"):
         sys.modules.pop(module, None)
 
 
 def test_weights(run):
-    page = run("weights", "--nets fcnn --fcnn-epochs 1 --fcnn-members 2")
+    page = run("priors/weights", "--nets fcnn --fcnn-epochs 1 --fcnn-members 2")
     assert "the small size, with changes" in page
     assert "Nets: 2. Epochs: 1, of 20 rows" in page
     assert "| dense2.weight |" in page
@@ -63,24 +66,24 @@ def test_weights(run):
 def test_fcnn_with_the_appendix_options_resumes_to_the_same_page(run, tmp_path):
     options = f"{SWEEP} --data mnist --repeats 1 --sgd-epochs 1 --priors Laplace fitted "
     options += "--variance 4 --depth 2 --activation tanh"
-    page = run("fcnn", options)
+    page = run("priors/fcnn", options)
     assert "2 layers, 100 wide, with tanh" in page
     assert "| fitted | 1.0 | 0." in page
     cells = {path: path.stat().st_mtime_ns for path in (tmp_path / "cells").iterdir()}
-    assert run("fcnn", options) == page
+    assert run("priors/fcnn", options) == page
     assert {path: path.stat().st_mtime_ns for path in (tmp_path / "cells").iterdir()} == cells
 
 
 def test_cnn_under_the_published_protocol(run):
     options = "--data mnist --repeats 1 --sgd-epochs 1 --priors Matern --channels 2"
-    page = run("cnn", f"--paper {SWEEP} {options}")
+    page = run("priors/cnn", f"--paper {SWEEP} {options}")
     assert "the published protocol, with changes" in page
     assert "the first 67% of each without noise" in page
     assert "| Matern | 1.0 | 0." in page
 
 
 def test_uci(run):
-    page = run("uci", f"{SWEEP} --data yacht --splits 2 --priors Student-t")
+    page = run("priors/uci", f"{SWEEP} --data yacht --splits 2 --priors Student-t")
     assert "| Student-t | 1.0 |" in page
     assert "| 0.0000 ± 0.0000 |" in page  # T = 1 against itself
 
@@ -91,7 +94,7 @@ def test_resnet20_says_what_was_not_run(run, tmp_path, monkeypatch, has_svhn):
     pixels = np.random.default_rng(0).integers(256, size=(8, 8, 3, 5), dtype=np.uint8)
     scipy.io.savemat("test_32x32.mat", {"X": pixels})
     options = f"{SWEEP} --priors Matern --kl-weights 1 --sgd-epochs 1 --vi-epochs 2"
-    page = run("resnet20", options + " --svhn ." * has_svhn)
+    page = run("priors/resnet20", options + " --svhn ." * has_svhn)
     assert "only a proof" in page
     assert "a JPEG copy" in page
     assert ("OOD AUROC |" in page, "OOD was not run" in page) == (has_svhn, not has_svhn)
@@ -110,3 +113,23 @@ def test_the_papers_scale_is_by_input_channels_for_every_family(label, law):
     shape = [3] if label == "Student-t" else []
     expected = law.logpdf(net.weight.detach(), *shape, scale=2 * (2 / 5) ** 0.5).sum()
     assert bnn.log_prior(bnn.net_weights()).item() == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Runs this short earn warnings of our own.
+def test_every_method_gets_a_row(run):
+    page = run("guides/methods", "--data wine --repeats 1 --workers 1")
+    import shared
+
+    assert [method for method in shared.METHODS if f"| {method} | 0." not in page] == []
+
+
+def test_nuts_is_at_no_distance_from_itself(run):
+    page = run("guides/nuts", "--methods Laplace --draws 4 --warmup 2")
+    assert "| NUTS | 0.000 | 0.000 | 1.000 | 1.000 | 1.000 |" in page
+    assert "| Laplace |" in page
+
+
+def test_rank1_beside_its_rivals(run):
+    page = run("guides/rank1", "--epochs 2 --members 2 --draws 2 --severities 5")
+    assert "WRN-10-1 on CIFAR-10 (a JPEG copy" in page
+    assert all(f"| {name} | 0." in page for name in ("plain", "rank-1", "ensemble of 2"))
