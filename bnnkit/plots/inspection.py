@@ -49,14 +49,14 @@ def most_uncertain(
     rows = getattr(table, by).flatten().argsort(descending=True, stable=True)[:count].tolist()
     names = [literal(name) for name in class_names(table)]
 
-    ax = axes(ax)
-    ax.set_axis_off()
     lines = max(1, round(math.sqrt(len(rows) / 3)))
     across = math.ceil(len(rows) / lines)
+    ax = axes(ax, (1.3 * across, 2.3 * lines))
+    ax.set_axis_off()
     for position, row in enumerate(rows):
         line, column = divmod(position, across)
         left, bottom, width = (column + 0.05) / across, 1 - (line + 1) / lines, 0.9 / across
-        picture = ax.inset_axes((left, bottom + 0.37 / lines, width, 0.5 / lines))
+        picture = ax.inset_axes((left, bottom + 0.37 / lines, width, 0.5 / lines), anchor="S")
         _draw_image(picture, pixels[row])
         true = None if truth is None else int(truth[row])
         title = f"row {literal(row if table.index is None else table.index[row])}"

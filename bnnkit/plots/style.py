@@ -11,13 +11,13 @@ LIGHT_GREY = "#E5E7EB"  # grid lines and bands
 FIGURE_SIZE = (5.0, 3.4)  # inches
 
 
-def axes(ax: Axes | None) -> Axes:
+def axes(ax: Axes | None, size: tuple[float, float] = FIGURE_SIZE) -> Axes:
     """`ax` with the shared look, or the Axes of a new pyplot figure if it is None."""
     if ax is None:
         # Imported here, so that drawing on a given Axes never starts a GUI backend.
         import matplotlib.pyplot as plt
 
-        _, ax = plt.subplots(figsize=FIGURE_SIZE, layout="constrained")
+        _, ax = plt.subplots(figsize=size, layout="constrained")
     elif not isinstance(ax, Axes):
         raise TypeError(f"ax must be one matplotlib Axes or None, got {type(ax).__name__}.")
     ax.spines[["top", "right"]].set_visible(False)
