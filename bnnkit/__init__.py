@@ -1,7 +1,12 @@
 """Bayesian neural networks on Pyro: lift any net, fit it, and learn whether to trust the result."""
 
 import importlib
+import warnings
 from typing import TYPE_CHECKING, Any
+
+# Pyro imports this too. In a notebook without widgets it warns, though its text bar works.
+with warnings.catch_warnings(action="ignore"):
+    importlib.import_module("tqdm.auto")
 
 from bnnkit import (
     augment,

@@ -1,16 +1,13 @@
 """A progress bar for terminals and notebooks."""
 
 import sys
-import warnings
 from typing import Any
+
+from tqdm.auto import tqdm
 
 
 def progress_bar(total: int, description: str, enabled: bool, unit: str = "step") -> Any:
     """A tqdm bar. Runs that end within a second show none, and logs get a line now and then."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # A notebook without widgets gets the text bar.
-        from tqdm.auto import tqdm
-
     is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(
         total=total,

@@ -37,3 +37,9 @@ def test_it_is_stored_with_its_outputs(path):
     cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert [out for cell in cells for out in cell.outputs if out.get("name") == "stderr"] == []
+
+
+def test_importing_prints_nothing_in_a_notebook_without_widgets():
+    cell = nbformat.v4.new_code_cell("import sys; sys.modules['ipywidgets'] = None; import bnnkit")
+    nbclient.execute(nbformat.v4.new_notebook(cells=[cell]), timeout=300)
+    assert cell.outputs == []
