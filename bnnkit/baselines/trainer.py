@@ -107,7 +107,6 @@ class Trainer:
             if self._first_value is None:
                 self._first_value = value
             if step.keep or self._watch.step % _STEPS_PER_LOOK == 0:
-                self._optimiser.drop_negligible()
                 # Adam's steps are bounded, so under a huge lr everything stays finite.
                 is_modest = self.position.abs().amax(1) < self._largest_weight
                 self._watch.require(

@@ -14,6 +14,8 @@ from bnnkit.engine.run import Run
 from bnnkit.engine.watch import Watch
 from bnnkit.schedules import Step
 
+_STEPS_PER_DROP = 50
+
 
 class Optimiser(Protocol):
     """Works entry by entry on a [chains, size] buffer, so the chains stay independent.
@@ -24,6 +26,8 @@ class Optimiser(Protocol):
     position: Tensor
 
     def step(self, gradient: Tensor, lr: float) -> None: ...
+
+    def drop_negligible(self) -> None: ...
 
 
 class Adam:
@@ -54,7 +58,8 @@ class Adam:
         )
 
     def drop_negligible(self) -> None:
-        _drop_negligible(self.position, self._mean)
+        zero_negligible(self.position, self._mean)
+        zero_negligible(self._square, below=1e-36)
 
 
 class SGD:
@@ -70,13 +75,13 @@ class SGD:
         self.position.add_(self._velocity, alpha=lr)
 
     def drop_negligible(self) -> None:
-        _drop_negligible(self.position, self._velocity)
+        zero_negligible(self.position, self._velocity)
 
 
-def _drop_negligible(*tensors: Tensor) -> None:
+def zero_negligible(*tensors: Tensor, below: float = 1e-12) -> None:
     """What no data pulls on decays into denormal numbers, on which a CPU is very slow."""
     for tensor in tensors:
-        tensor.masked_fill_(tensor.abs() < 1e-12, 0.0)
+        tensor.masked_fill_(tensor.abs() < below, 0.0)
 
 
 def ascend(
@@ -104,6 +109,8 @@ def ascend(
         optimiser.step(gradient, lr * step.lr_factor)
         if watch.add(value) or step.keep or step.ends_cycle:
             watch.look(position)
+        if step.keep or watch.step % _STEPS_PER_DROP == 0:
+            optimiser.drop_negligible()
         bar.update()
         yield step, value
         checkpoint.offer(step.keep or step.ends_cycle)

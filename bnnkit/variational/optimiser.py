@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bnnkit.engine.ascent import Adam
+from bnnkit.engine.ascent import Adam, zero_negligible
 from bnnkit.guides.family import Family
 
 BETAS = (0.9, 0.99)  # Gradients fall by orders of magnitude early on, so the memory is short.
@@ -49,6 +49,10 @@ class RelativeAdam:
         self.adam.position.zero_()
         self.adam.step(gradient, lr)
         self.position.addcmul_(self.adam.position, self.sizes)
+
+    def drop_negligible(self) -> None:
+        self.adam.drop_negligible()
+        zero_negligible(self.position)
 
     def _measure(self) -> None:
         for value, size, centre, least, pace in self._tensors:

@@ -202,3 +202,11 @@ def test_what_is_no_guide_for_this_data_is_refused():
         bk.svi(bk.guides.mean_field(bk.lift(dense())), (x[:, :3], y))
     with pytest.raises(ValueError, match="GB"):
         bk.svi(bk.guides.mean_field(bnn), (x, y), schedule=Constant(1, draws=10**12))
+
+
+@pytest.mark.parametrize("lr", [None, 0.02])
+def test_weights_that_no_data_pulls_on_end_at_zero_and_not_denormal(lr):
+    x = torch.randn(20, 2) * torch.tensor([0.0, 1.0])
+    guide = bk.guides.rank1(bk.lift(nn.Linear(2, 2)))
+    fit = fit_briefly(guide, (x, (x[:, 1] > 0).long()), schedule=Cyclical(1, 2000), lr=lr)
+    assert (fit.weights["weight"][..., 0] == 0).all()
