@@ -1,8 +1,10 @@
 site_name: bnnkit
 docs_dir: .  # so that links work alike here and in the repository
 site_dir: site
+# These rules cover the theme's files too, which lie in assets/.
 exclude_docs: |
   *
+  !/assets/**
   !/*.md
   !/docs/*
   !/notebooks/*
@@ -24,13 +26,18 @@ plugins:
             show_source: false
             show_root_heading: true
             show_bases: false
+            show_attribute_values: false
             separate_signature: true
             docstring_section_style: list
-            # Signatures carry the types, and name every option.
-            docstring_options: {warn_missing_types: false}
-            filters: ["!^_"]
+            merge_init_into_class: true
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false}
+            filters:
+              - "!^_"
+              # These serve other parts of bnnkit, and are no promise to users.
+              - "!^(cholesky|correlation|for_tensor|restore|spread|width|with_cycles)$"
 markdown_extensions:
   - admonition
+  - toc: {toc_depth: 4}
   - pymdownx.highlight
   - pymdownx.superfences
 validation:

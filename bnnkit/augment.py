@@ -53,7 +53,10 @@ def crop(*, padding: int = 4, flip: bool = False) -> Callable[[Tensor, Generator
 
 
 flip = _FlipAndCrop(flip=True, padding=0)
+"""Mirrors half of the images left to right. Pass it as `augment=bk.augment.flip`."""
+
 flip_and_crop = crop(padding=4, flip=True)
+"""The usual augmentation of CIFAR-10: `flip`, and a shift of up to 4 pixels."""
 
 
 def corrupt(images: Tensor | np.ndarray, kind: str, severity: int, *, seed: int = 0) -> Tensor:
@@ -158,3 +161,4 @@ _CORRUPTIONS: dict[str, tuple[Callable[[Tensor, float, Generator], Tensor], tupl
     "pixelate": (_pixelate, (0.75, 0.6, 0.45, 0.35, 0.25)),
 }
 CORRUPTIONS = tuple(_CORRUPTIONS)
+"""The kinds that `corrupt` takes: "noise", "blur", "contrast", "brightness" and "pixelate"."""

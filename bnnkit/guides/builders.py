@@ -64,7 +64,8 @@ def rank1(
     point estimates, and `print(guide)` lists them. The model's priors act on the point estimates.
 
     Args:
-        prior: Of the factors, centred at 1: Gaussian, Laplace or StudentT. Its std defaults to 0.3.
+        prior: Of the factors, centred at 1: Gaussian (the default), Laplace or StudentT. Its std
+            defaults to 0.3.
         objective: "average" makes every component fit the data, and runs one of them a step.
             "mixture" asks that only of their mixture, row by row, and runs all of them a step.
 

@@ -59,6 +59,7 @@ def sweep(
         grid: {setting: a list of values, or {label: value}}.
         method: Called as `method(bnn, train, seed=..., **settings)`, for a Posterior.
             `functools.partial` fixes its other options.
+        likelihood: As for `lift`, with the same default.
         ood: Out-of-distribution inputs, for the column "ood_auroc".
         baseline: Adds rows "SGD": the net trained with no prior, once per repeat and `augment`.
             A mapping gives it options of `bk.train`, such as {"epochs": 30}.

@@ -40,7 +40,7 @@ class BNN(PyroModule):
 
     Attributes:
         sites: The random tensors, under their names in `net.named_parameters()`. Inferred noise
-            is one more, "log_noise", and so is each hierarchical prior's "<name>.log_gain".
+            is one more, "log_noise", and so is each hierarchical prior's `"<name>.log_gain"`.
 
     Example:
         >>> print(bnn)  # each tensor and its prior

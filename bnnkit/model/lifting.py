@@ -36,7 +36,9 @@ def lift(
     Args:
         prior: One prior for all trainable tensors, or {name glob or module type: prior or None}.
             The first match wins. None, like `requires_grad=False`, keeps a tensor fixed.
-        likelihood: How the outputs explain the targets.
+            The default is `bk.priors.Gaussian()`.
+        likelihood: How the outputs explain the targets. The default,
+            `bk.likelihoods.Categorical()`, is for classes.
 
     Example:
         >>> bnn = bk.lift(net, bk.priors.StudentT(df=3), bk.likelihoods.Categorical())

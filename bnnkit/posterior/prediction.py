@@ -80,8 +80,9 @@ class Prediction(ABC):
 class ClassPrediction(Prediction, ClassProbabilities):
     """Class probabilities averaged over the draws.
 
-    `to_log_probs` turns raw outputs [s, N, ...] into normalised log-probabilities [s, N, ..., C].
-    `split=False` marks draws that are an average already, whose entropy cannot be split.
+    Attributes:
+        probs: [N, ..., C], and `log_probs` likewise.
+        classes: Your label for each of the C columns, or None if the labels are indices.
     """
 
     task = "classification"
@@ -95,6 +96,10 @@ class ClassPrediction(Prediction, ClassProbabilities):
         index: Any = None,
         split: bool = True,
     ) -> None:
+        """`to_log_probs` turns raw outputs [s, N, ...] into log-probabilities [s, N, ..., C].
+
+        `split=False` marks draws that are an average already, whose entropy cannot be split.
+        """
         Prediction.__init__(self, draws, index)
         log_total = torch.tensor(-math.inf, dtype=torch.float64)
         total_entropy = torch.tensor(0.0, dtype=torch.float64)

@@ -13,7 +13,7 @@ from bnnkit.priors.base import AddScore, Prior
 class Hierarchical(Prior):
     """`base`, with the std of each tensor multiplied by a gain of its own that is inferred.
 
-    The gain of a tensor is one more site, "<name>.log_gain". `bk.sgmcmc` and the mean-field and
+    The gain of a tensor is one more site, `"<name>.log_gain"`. `bk.sgmcmc` and the mean-field and
     low-rank guides infer it. Methods that seek a mode would shrink it to zero, so they use `base`.
 
     Attributes:

@@ -27,6 +27,7 @@ class Matern(Prior):
     Attributes:
         nu: Smoothness: 0.5, 1.5 or 2.5.
         lengthscale: In pixels.
+        kernel: The shape of the filters, which `lift` fills in for each tensor.
 
     Example:
         >>> bnn = bk.lift(bk.nets.cnn(), bk.priors.Matern(nu=1.5, lengthscale=2.0))
