@@ -87,9 +87,11 @@ def _from_pandas(values: Any, name: str) -> np.ndarray:
     for place, (column, dtype) in enumerate(dtypes):
         series = values.iloc[:, place] if values.ndim == 2 else values
         if dtype.kind not in "biuf" and series.infer_objects().dtype.kind not in "biuf":
+            one_row = " If it is one row of a table, take that as .iloc[[i]]."
             raise TypeError(
                 f"Column {column!r} of {name} has type {dtype}, not numbers. "
                 "Encode it, for instance with pandas.get_dummies, or drop it."
+                f"{one_row if values.ndim == 1 else ''}"
             )
     array = values.to_numpy()
     # Mixed and nullable columns come out as objects.
