@@ -115,7 +115,7 @@ def _check_minibatches(
         return
     reading = f"the temperature along the errors of the gradient is {heat:.2f} ± {error:.2f} T"
     limit, fix = 1 + MINIBATCH_TOLERANCE, (LOWER_LR, "lower momentum", _LARGER_BATCHES)
-    if heat <= limit:
+    if heat <= max(limit, 1 + error):
         yield Finding(Status.PASSED, f"No heating by minibatch noise shows: {reading}.")
     elif heat - error <= limit:
         text = f"Minibatch noise may heat the run: {reading} (limit {limit:.2f})."

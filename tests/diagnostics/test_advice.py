@@ -1,6 +1,7 @@
 """Whatever fails together, a report sends lr one way only, and each failure keeps a remedy."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -70,3 +71,9 @@ def test_the_remedies_that_are_left_read_as_a_sentence():
     heated = with_causes(unmixed(), dynamics(heat=3.0))
     assert heated.reasons[0].endswith(". Lower lr, lower momentum, or use a larger batch_size.")
     assert heated.reasons[1].endswith(". Run more epochs per cycle.")
+
+
+@pytest.mark.parametrize(("error", "warns"), [(0.1, True), (0.3, False)])
+def test_heat_that_chance_explains_gives_no_warning(error, warns):
+    found = with_causes(unmixed(), replace(dynamics(heat=1.25), minibatch_error=error))
+    assert any("may heat" in warning for warning in found.warnings) == warns
