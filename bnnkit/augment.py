@@ -21,7 +21,7 @@ __all__ = ["CORRUPTIONS", "corrupt", "crop", "flip", "flip_and_crop"]
 class _FlipAndCrop:
     """Mirrors half of the images left to right, if `flip`, and shifts each by up to `padding`.
 
-    Example:
+    Examples:
         >>> samples = bk.sgmcmc(bnn, train, augment=bk.augment.flip_and_crop)
     """
 
@@ -46,7 +46,7 @@ class _FlipAndCrop:
 def crop(*, padding: int = 4, flip: bool = False) -> Callable[[Tensor, Generator], Tensor]:
     """Pad each image with zeros and cut out a random window of its old size; `flip` also mirrors.
 
-    Example:
+    Examples:
         >>> samples = bk.sgmcmc(bnn, train, augment=bk.augment.crop(padding=2))
     """
     return _FlipAndCrop(flip=flip, padding=check_count("padding", padding))
@@ -64,7 +64,7 @@ def corrupt(images: Tensor | np.ndarray, kind: str, severity: int, *, seed: int 
 
     `kind` is one of `CORRUPTIONS`, and `severity` runs from 1 (mild) to 5.
 
-    Example:
+    Examples:
         >>> shifted = bk.augment.corrupt(x_test, "blur", 3)
     """
     check_choice("kind", kind, CORRUPTIONS)

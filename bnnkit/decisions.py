@@ -23,7 +23,7 @@ def per_class(probs: object, y: object) -> "pd.DataFrame":
 
     A ratio with nothing to count, like the precision of a class that is never predicted, is NaN.
 
-    Example:
+    Examples:
         >>> probs = [[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]]
         >>> bk.decisions.per_class(probs, [0, 1, 1])["recall"].tolist()
         [1.0, 0.5]
@@ -54,7 +54,7 @@ def least_cost(probs: object, cost: object) -> Tensor | np.ndarray:
     your labels. More or fewer columns are other actions, such as asking a person, and give column
     numbers. A DataFrame's rows are matched to the classes by name, and it gives its column names.
 
-    Example:
+    Examples:
         >>> cost = [[0, 1], [10, 0]]  # Missing class 1 costs ten false alarms.
         >>> bk.decisions.least_cost([[0.8, 0.2]], cost)
         tensor([1])
@@ -78,7 +78,7 @@ def confident(probs: object, threshold: float) -> Tensor | np.ndarray:
 
     For rows that came from pandas, which takes no tensor as a mask, it is a NumPy array.
 
-    Example:
+    Examples:
         >>> bk.decisions.confident([[0.95, 0.05], [0.6, 0.4]], 0.9)
         tensor([ True, False])
     """
@@ -92,7 +92,7 @@ def confident(probs: object, threshold: float) -> Tensor | np.ndarray:
 def accuracy_coverage(probs: object, y: object) -> "pd.DataFrame":
     """For each `threshold` of `confident`, the share of rows kept (`coverage`) and `accuracy`.
 
-    Example:
+    Examples:
         >>> bk.decisions.accuracy_coverage([[0.9, 0.1], [0.6, 0.4]], [0, 1])
            threshold  coverage  accuracy
         0        0.9       0.5       1.0

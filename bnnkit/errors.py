@@ -16,7 +16,7 @@ class DivergenceError(RuntimeError):
         step: When it did, counting from 0.
         samples: The posterior of the draws until then, or None if there were none.
 
-    Example:
+    Examples:
         >>> try:
         ...     samples = bk.sgmcmc(bnn, (x, y), lr=1e6)
         ... except bk.DivergenceError as error:

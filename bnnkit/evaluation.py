@@ -18,7 +18,7 @@ def evaluate(prediction: Prediction, y: object, ood: Prediction | None = None) -
     "nll", "coverage" (of the central 90% interval) and "crps". `ood`, the same posterior's
     prediction for out-of-distribution rows, adds "ood_auroc".
 
-    Example:
+    Examples:
         >>> bk.evaluate(samples.predict(x_test), y_test, ood=samples.predict(x_other))
     """
     _check_prediction(prediction, "prediction")

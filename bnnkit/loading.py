@@ -26,7 +26,7 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
             else: fixed weights, priors, likelihood, scaling and labels. For a prior of your own,
             pass the lifted model. A calibration needs none.
 
-    Example:
+    Examples:
         >>> samples.save("posterior.safetensors")
         >>> samples = bk.load("posterior.safetensors", net)
     """

@@ -24,7 +24,7 @@ def fcnn(
 ) -> nn.Sequential:
     """The dense net of Fortuin et al. (2022). It flattens its input; `depth` counts dense layers.
 
-    Example:
+    Examples:
         >>> net = bk.nets.fcnn(64, 10, depth=2)  # 64-100-10, with layers dense1 and head
     """
     features, width = check_count("inputs", inputs), check_count("width", width)
@@ -53,7 +53,7 @@ def cnn(
 
     It has `depth` - 1 padded 3 × 3 convolutions, each with 2 × 2 max-pooling, then a dense layer.
 
-    Example:
+    Examples:
         >>> net = bk.nets.cnn((3, 32, 32), 10)  # layers conv1, conv2 and head
     """
     if not isinstance(shape, Sequence) or len(shape) != 3:
@@ -83,7 +83,7 @@ def cnn(
 def resnet20(outputs: int = 10, *, in_channels: int = 3) -> nn.Sequential:
     """ResNet-20 (He et al., 2016) with BatchNorm, and 1 × 1 shortcuts where the size changes.
 
-    Example:
+    Examples:
         >>> net = bk.nets.resnet20(10, in_channels=1)
     """
     layers: OrderedDict[str, nn.Module] = OrderedDict(
@@ -107,7 +107,7 @@ def wide_resnet(
 ) -> nn.Sequential:
     """WRN-`depth`-`width` (Zagoruyko and Komodakis, 2016), with `dropout` inside each block.
 
-    Example:
+    Examples:
         >>> net = bk.nets.wide_resnet(10, depth=16, width=4, dropout=0.1)
     """
     blocks_per_stage, rest = divmod(check_count("depth", depth, minimum=10) - 4, 6)

@@ -30,7 +30,7 @@ class Cyclical:
         draws: Draws per cycle, spread over the last third of its noisy phase up to its last step.
         burn_in: Cycles that give no draws. None is a sixth of them.
 
-    Example:
+    Examples:
         >>> schedule = bk.schedules.Cyclical(cycles=30, epochs=100)
     """
 
@@ -87,7 +87,7 @@ class Constant:
         draws: Draws per chain. None is 100, or one per epoch if there are fewer.
         burn_in: Epochs that give no draws. None is a sixth of them.
 
-    Example:
+    Examples:
         >>> schedule = bk.schedules.Constant(epochs=2000, draws=200)
     """
 

@@ -29,7 +29,7 @@ class MCDropout(Posterior):
 
     The masks fall on activations, so `sample` and `to_module` give the trained weights as they are.
 
-    Example:
+    Examples:
         >>> bk.mc_dropout(bk.lift(trained_net)).predict(x_test, seed=0)
     """
 
@@ -106,7 +106,7 @@ def mc_dropout(bnn: BNN | Ensemble, data: Any = None, *, seed: int | None = 0) -
             `F.dropout` needs them too, unless it comes from `bk.train`.
         seed: For a Dataset's random transforms. The masks follow the seed of `predict`.
 
-    Example:
+    Examples:
         >>> posterior = bk.mc_dropout(bk.train(bnn, (x, y)))
         >>> posterior.predict(x_test, seed=0).epistemic
     """

@@ -25,7 +25,7 @@ class SWAGCollector:
         bnn: The lifted net. It says which weights are random, and gives the likelihood.
         rank: How many of the last snapshots give the low-rank part. 0 keeps only the diagonal.
 
-    Example:
+    Examples:
         >>> collector = bk.SWAGCollector(bk.lift(net))
         >>> for epoch in range(10):
         ...     train_one_epoch(net)
@@ -50,7 +50,7 @@ class SWAGCollector:
     def add(self, net: nn.Module) -> None:
         """Take a snapshot of the net's weights, usually after each epoch at a constant rate.
 
-        Example:
+        Examples:
             >>> collector.add(net)
         """
         check_net(net)
@@ -77,7 +77,7 @@ class SWAGCollector:
             draws: How many draws `predict` averages by default. With BatchNorm, they are drawn now.
             batch_size: Of the batches that give BatchNorm's statistics.
 
-        Example:
+        Examples:
             >>> collector.posterior((x, y)).predict(x_test)
         """
         settings = {

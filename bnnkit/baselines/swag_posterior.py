@@ -28,7 +28,7 @@ class SWAG(Posterior):
         swa: The mean of the snapshots, as a posterior of one net.
         last: The last snapshot, likewise.
 
-    Example:
+    Examples:
         >>> posterior = bk.swag(bnn, (x, y))
         >>> posterior.predict(x_test), posterior.swa.predict(x_test)
     """

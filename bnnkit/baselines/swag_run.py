@@ -74,7 +74,7 @@ def swag(
     Raises:
         DivergenceError: Training blew up.
 
-    Example:
+    Examples:
         >>> posterior = bk.swag(bk.lift(trained_net), (x, y), seed=0)
         >>> posterior.predict(x_test).probs
     """

@@ -31,7 +31,7 @@ _PRIOR_RAMP = 0.3
 class Ensemble(Samples):
     """One or more trained nets: each member is a chain of one draw. `bk.train` returns one.
 
-    Example:
+    Examples:
         >>> net = bk.train(bnn, (x, y), members=5).net(0)
     """
 
@@ -94,7 +94,7 @@ def train(
     Raises:
         DivergenceError: A member blew up.
 
-    Example:
+    Examples:
         >>> ensemble = bk.train(bnn, (x, y), members=5, seed=0)
         >>> ensemble.predict(x_test).probs
     """

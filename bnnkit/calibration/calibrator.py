@@ -25,7 +25,7 @@ class Calibrator:
     Called on probabilities, it returns them in the same form. Called on a `Prediction`, it returns
     a `Prediction` with the same labels and index.
 
-    Example:
+    Examples:
         >>> cal = bk.calibration.dirichlet(posterior.predict(x_val), y_val)
         >>> bk.evaluate(cal(posterior.predict(x_test)), y_test)
     """
@@ -112,7 +112,7 @@ class Calibrator:
 def load(path: PathLike) -> Calibrator:
     """Read the file that `Calibrator.save` wrote.
 
-    Example:
+    Examples:
         >>> cal.save("calibration.safetensors")
         >>> cal = bk.calibration.load("calibration.safetensors")
     """

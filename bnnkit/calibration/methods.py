@@ -23,7 +23,7 @@ def temperature(probs: object, y: object) -> Calibrator:
 
     `probs` is a `Prediction` or any classifier's probabilities, for rows it was not trained on.
 
-    Example:
+    Examples:
         >>> cal = bk.calibration.temperature([[0.9, 0.1]] * 4, [0, 0, 0, 1])
         >>> round(cal.temperature, 3), cal([[0.9, 0.1]]).round(3).tolist()
         (2.0, [[0.75, 0.25]])
@@ -39,7 +39,7 @@ def vector(probs: object, y: object, *, strengths: Mapping[str, float] | None = 
 
     It is `dirichlet` without the off-diagonal weights, and takes any number of classes.
 
-    Example:
+    Examples:
         >>> cal = bk.calibration.vector(probs_val, y_val)
     """
     table = as_probabilities(probs)
@@ -56,7 +56,7 @@ def dirichlet(
     diagonal from 1 / t of temperature scaling. Five-fold cross-validation on the given rows
     chooses the strengths. If you give `strengths`, those left out are 0.
 
-    Example:
+    Examples:
         >>> cal = bk.calibration.dirichlet(probs_val, y_val)
         >>> bk.metrics.nll(cal(probs_test), y_test)
     """

@@ -46,7 +46,7 @@ def cifar10(root: PathLike | None = None, *, download: bool = False) -> Split:
     Reads the official binary version, or `train/CLASS/*` and `test/CLASS/*` as PNG or JPEG,
     each as a folder or an archive. The pickled version is never read.
 
-    Example:
+    Examples:
         >>> train, test = bk.datasets.cifar10("~/data", download=True)
     """
     return CIFAR10.load(NAMES, _read, root, download)

@@ -48,7 +48,7 @@ def mnist(root: PathLike | None = None, *, download: bool = False) -> Split:
 
     `root` defaults to `BNNKIT_DATA`, and without that to the user's cache folder.
 
-    Example:
+    Examples:
         >>> train, test = bk.datasets.mnist("~/data", download=True)
     """
     return _load(MNIST, root, download)
@@ -57,7 +57,7 @@ def mnist(root: PathLike | None = None, *, download: bool = False) -> Split:
 def fashion_mnist(root: PathLike | None = None, *, download: bool = False) -> Split:
     """60,000 + 10,000 pictures of clothes, as [N, 1, 28, 28] in [0, 1]. `root` is as for `mnist`.
 
-    Example:
+    Examples:
         >>> train, test = bk.datasets.fashion_mnist("~/data", download=True)
     """
     return _load(FASHION_MNIST, root, download)

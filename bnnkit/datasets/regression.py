@@ -42,7 +42,7 @@ def uci(name: str, *, split: int = 0, root: PathLike | None = None) -> Split:
     The features are standardised by the training rows, and the targets [N] keep their units.
     There is no download: `uci/NAME.csv` must lie under `root`, which is as for `mnist`.
 
-    Example:
+    Examples:
         >>> train, test = bk.datasets.uci("yacht", split=3, root="~/data")
     """
     check_choice("name", name, TABLES)

@@ -10,7 +10,7 @@ from torch import Tensor
 class Split(NamedTuple):
     """Training and test rows, each a pair of float32 inputs and int64 labels or float32 targets.
 
-    Example:
+    Examples:
         >>> train, test = bk.datasets.digits()
         >>> x, y = train
     """

@@ -44,7 +44,7 @@ def digits(*, seed: int = 0) -> Split:
 
     `seed` picks the stratified 80/20 split.
 
-    Example:
+    Examples:
         >>> train, test = bk.datasets.digits()
     """
     table = load_digits()
@@ -59,7 +59,7 @@ def wine(root: PathLike | None = None, *, download: bool = False, seed: int = 0)
     The 13 features are 11 measurements, "is red" and "is white", all standardised by the training
     rows. `seed` picks the stratified 80/20 split, and `root` is as for `mnist`.
 
-    Example:
+    Examples:
         >>> train, test = bk.datasets.wine("~/data", download=True)
     """
     red, white = (

@@ -23,7 +23,7 @@ _FACTOR_PRIORS = (priors.Gaussian, priors.Laplace, priors.StudentT)
 def mean_field(bnn: BNN) -> Guide:
     """An independent Gaussian for each weight, starting narrow around the lifted net's weights.
 
-    Example:
+    Examples:
         >>> fit = bk.svi(bk.guides.mean_field(bnn), (x, y), seed=0)
     """
     check_bnn(bnn)
@@ -37,7 +37,7 @@ def low_rank(bnn: BNN, *, rank: int | None = None) -> Guide:
     Args:
         rank: None is 10, or the number of weights if that is less. Memory grows as weights × rank.
 
-    Example:
+    Examples:
         >>> fit = bk.svi(bk.guides.low_rank(bnn, rank=20), (x, y), seed=0)
     """
     check_bnn(bnn)
@@ -69,7 +69,7 @@ def rank1(
         objective: "average" makes every component fit the data, and runs one of them a step.
             "mixture" asks that only of their mixture, row by row, and runs all of them a step.
 
-    Example:
+    Examples:
         >>> cauchy = bk.priors.StudentT(df=1, scale=0.1)
         >>> fit = bk.svi(bk.guides.rank1(bnn, prior=cauchy), (x, y), seed=0)
     """

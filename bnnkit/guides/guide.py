@@ -18,7 +18,7 @@ class Guide(nn.Module):
 
     Pyro's `SVI` trains it in place. `bk.svi` starts from it and leaves it as it is.
 
-    Example:
+    Examples:
         >>> svi = pyro.infer.SVI(guide.model, guide, optimiser, pyro.infer.Trace_ELBO())
         >>> svi.step(x_batch, y_batch, num_data=len(x))
     """
@@ -52,7 +52,7 @@ class Guide(nn.Module):
     def covariance(self) -> Tensor:
         """The dense covariance of all weights, flattened in the order of `bnn.sites`.
 
-        Example:
+        Examples:
             >>> fit.guide().covariance()
         """
         if self._family.points:

@@ -24,7 +24,7 @@ _NOT_ON_THE_PAGE = ("brier", "classwise_ece")
 class Study:
     """What `sweep` found. A notebook shows it as a page.
 
-    Example:
+    Examples:
         >>> print(study)  # which prior wins, and whether cooling helps
         >>> study.table.groupby("prior")["nll"].min()
     """
@@ -55,7 +55,7 @@ class Study:
         Args:
             x: A setting of the grid, or "prior". None is the temperature, if that was swept.
 
-        Example:
+        Examples:
             >>> study.plot("ece").figure.savefig("ece.png")
         """
         check_choice("metric", metric, self._design.metrics)
@@ -66,7 +66,7 @@ class Study:
     def save(self, path: PathLike) -> None:
         """Write one self-contained page (.html), or the table (.csv).
 
-        Example:
+        Examples:
             >>> study.save("study.html")
         """
         suffix = Path(path).suffix.lower()

@@ -69,7 +69,7 @@ def sweep(
         workers: How many local processes. None is one per GPU, or else per core. 1 runs the
             cells in this process.
 
-    Example:
+    Examples:
         >>> priors = {"Gaussian": bk.priors.Gaussian(), "Laplace": bk.priors.Laplace()}
         >>> grid = {"temperature": [0.01, 0.1, 1.0]}
         >>> study = bk.sweep(net, train, test, priors=priors, grid=grid, out="study")

@@ -49,7 +49,7 @@ class Categorical(Classification):
     Attributes:
         outputs: What the net returns: "logits", "probs" or "log_probs".
 
-    Example:
+    Examples:
         >>> bnn = bk.lift(net_with_softmax, likelihood=bk.likelihoods.Categorical("probs"))
     """
 
@@ -91,7 +91,7 @@ class Bernoulli(Classification):
     Attributes:
         outputs: What the net returns: "logits" or "probs".
 
-    Example:
+    Examples:
         >>> bnn = bk.lift(nn.Linear(4, 1), likelihood=bk.likelihoods.Bernoulli())
     """
 

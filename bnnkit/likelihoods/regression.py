@@ -110,7 +110,7 @@ class Gaussian(Regression):
         standardize: The training targets. The net then works on their z-scores, while all that
             you pass and get back stays in the units of y.
 
-    Example:
+    Examples:
         >>> bnn = bk.lift(net, likelihood=bk.likelihoods.Gaussian(standardize=y_train))
     """
 
@@ -143,7 +143,7 @@ class Heteroscedastic(Regression):
     Attributes:
         standardize: As for `Gaussian`.
 
-    Example:
+    Examples:
         >>> bnn = bk.lift(nn.Linear(4, 2), likelihood=bk.likelihoods.Heteroscedastic())
     """
 

@@ -75,7 +75,7 @@ def sgmcmc(
     Raises:
         DivergenceError: A chain blew up. Its `samples` are the draws until then.
 
-    Example:
+    Examples:
         >>> samples = bk.sgmcmc(bnn, (x, y), chains=4, seed=0)
         >>> bk.diagnose(samples, (x_test, y_test)).verdict
     """

@@ -28,7 +28,7 @@ class Bins(NamedTuple):
 def accuracy(probs: object, y: object) -> float:
     """Share of rows whose most probable class is the true one.
 
-    Example:
+    Examples:
         >>> bk.metrics.accuracy([[0.9, 0.1], [0.6, 0.4]], [0, 1])
         0.5
     """
@@ -39,7 +39,7 @@ def accuracy(probs: object, y: object) -> float:
 def error(probs: object, y: object) -> float:
     """One minus the accuracy.
 
-    Example:
+    Examples:
         >>> bk.metrics.error([[0.9, 0.1], [0.4, 0.6]], [0, 1])
         0.0
     """
@@ -49,7 +49,7 @@ def error(probs: object, y: object) -> float:
 def nll(probs: object, y: object) -> float:
     """Mean negative log-probability of the true class, in nats. Nothing is clipped: 0 gives inf.
 
-    Example:
+    Examples:
         >>> round(bk.metrics.nll([[0.5, 0.5]], [1]), 4)
         0.6931
     """
@@ -60,7 +60,7 @@ def nll(probs: object, y: object) -> float:
 def brier(probs: object, y: object) -> float:
     """Mean squared distance to the one-hot truth, summed over all classes: from 0 to 2.
 
-    Example:
+    Examples:
         >>> bk.metrics.brier([[0.5, 0.5]], [1])
         0.5
     """
@@ -75,7 +75,7 @@ def ece(probs: object, y: object, bins: int = 15) -> float:
 
     It is biased upward on few rows.
 
-    Example:
+    Examples:
         >>> bk.metrics.ece([[0.75, 0.25], [0.75, 0.25]], [0, 1])
         0.25
     """
@@ -85,7 +85,7 @@ def ece(probs: object, y: object, bins: int = 15) -> float:
 def classwise_ece(probs: object, y: object, bins: int = 15) -> float:
     """The calibration error of each class's probability over all rows, averaged over the classes.
 
-    Example:
+    Examples:
         >>> bk.metrics.classwise_ece([[0.75, 0.25], [0.75, 0.25]], [0, 1])
         0.25
     """
@@ -97,7 +97,7 @@ def classwise_ece(probs: object, y: object, bins: int = 15) -> float:
 def aurc(probs: object, y: object) -> float:
     """Area under the risk-coverage curve: the error of the k most confident rows, averaged over k.
 
-    Example:
+    Examples:
         >>> bk.metrics.aurc([[0.9, 0.1], [0.6, 0.4]], [0, 1])
         0.25
     """
@@ -110,7 +110,7 @@ def aurc(probs: object, y: object) -> float:
 def ood_auroc(probs: object, ood_probs: object) -> float:
     """Chance that an out-of-distribution row has more entropy than a usual one. Ties count half.
 
-    Example:
+    Examples:
         >>> bk.metrics.ood_auroc([[0.9, 0.1], [0.5, 0.5]], [[0.6, 0.4]])
         0.5
     """
@@ -120,7 +120,7 @@ def ood_auroc(probs: object, ood_probs: object) -> float:
 def ood_auprc(probs: object, ood_probs: object) -> float:
     """Average precision of entropy at finding the out-of-distribution rows. Chance is their share.
 
-    Example:
+    Examples:
         >>> bk.metrics.ood_auprc([[0.9, 0.1]], [[0.6, 0.4]])
         1.0
     """

@@ -15,7 +15,7 @@ from bnnkit.metrics.mixture import GaussianMixture, check_level
 def rmse(mean: object, y: object) -> float:
     """Root of the mean squared error of the predictive mean.
 
-    Example:
+    Examples:
         >>> bk.metrics.rmse([1.0, 2.0], [3.0, 0.0])
         2.0
     """
@@ -26,7 +26,7 @@ def rmse(mean: object, y: object) -> float:
 def gaussian_nll(mean: object, std: object, y: object) -> float:
     """Negative log density of y, in nats, under a Gaussian or a mixture of them.
 
-    Example:
+    Examples:
         >>> round(bk.metrics.gaussian_nll([0.0], 1.0, [0.0]), 4)
         0.9189
     """
@@ -37,7 +37,7 @@ def gaussian_nll(mean: object, std: object, y: object) -> float:
 def coverage(mean: object, std: object, y: object, *, level: float = 0.9) -> float:
     """Share of y inside the central interval that should hold `level` of it.
 
-    Example:
+    Examples:
         >>> bk.metrics.coverage([0.0, 0.0], 1.0, [1.0, 2.0])
         0.5
     """
@@ -49,7 +49,7 @@ def coverage(mean: object, std: object, y: object, *, level: float = 0.9) -> flo
 def crps(mean: object, std: object, y: object) -> float:
     """Continuous ranked probability score: the absolute error's counterpart for distributions.
 
-    Example:
+    Examples:
         >>> round(bk.metrics.crps([0.0], 1.0, [0.0]), 4)
         0.2337
     """

@@ -42,7 +42,7 @@ class BNN(PyroModule):
         sites: The random tensors, under their names in `net.named_parameters()`. Inferred noise
             is one more, "log_noise", and so is each hierarchical prior's `"<name>.log_gain"`.
 
-    Example:
+    Examples:
         >>> print(bnn)  # each tensor and its prior
         >>> bnn.log_joint(bnn.net_weights(), x, y)
     """

@@ -40,7 +40,7 @@ def lift(
         likelihood: How the outputs explain the targets. The default,
             `bk.likelihoods.Categorical()`, is for classes.
 
-    Example:
+    Examples:
         >>> bnn = bk.lift(net, bk.priors.StudentT(df=3), bk.likelihoods.Categorical())
         >>> head_only = bk.lift(net, {"head.*": bk.priors.Gaussian(), "*": None})
     """

@@ -19,7 +19,7 @@ def reliability(prediction: object, y: object, *, bins: int = 15, ax: Axes | Non
     Points under the diagonal are overconfident. A single model gets 95% Wilson intervals. For
     several, pass a mapping of label to prediction.
 
-    Example:
+    Examples:
         >>> bk.plots.reliability({"plain": before, "calibrated": after}, y_test)
     """
     models = {label: confidence_bins(p, y, bins) for label, p in _by_label(prediction).items()}
@@ -51,7 +51,7 @@ def accuracy_coverage(prediction: object, y: object, *, ax: Axes | None = None) 
 
     For several models, pass a mapping of label to prediction.
 
-    Example:
+    Examples:
         >>> bk.plots.accuracy_coverage({"plain": before, "Laplace": after}, y_test)
     """
     models = {

@@ -27,7 +27,7 @@ Diagnosed = Diagnostics | HasDiagnostics
 def rhat(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
     """A histogram of R-hat over all quantities, with the limits of the verdict.
 
-    Example:
+    Examples:
         >>> bk.plots.rhat(bk.diagnose(samples, (x_test, y_test)))
     """
     mixing = _mixing(report)
@@ -49,7 +49,7 @@ def rhat(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
 def ess(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
     """Histograms of the bulk and tail effective sample sizes over all quantities.
 
-    Example:
+    Examples:
         >>> bk.plots.ess(report)
     """
     mixing = _mixing(report)
@@ -70,7 +70,7 @@ def traces(report: Diagnosed, *, quantity: str | None = None, ax: Axes | None = 
 
     `quantity` is a row of `report.summary`, by default the one with the largest R-hat.
 
-    Example:
+    Examples:
         >>> bk.plots.traces(report, quantity="log_likelihood")
     """
     name, values = _trace(_mixing(report), quantity)
@@ -89,7 +89,7 @@ def ranks(report: Diagnosed, *, quantity: str | None = None, ax: Axes | None = N
 
     `quantity` is a row of `report.summary`, by default the one with the largest R-hat.
 
-    Example:
+    Examples:
         >>> bk.plots.ranks(report, quantity="potential")
     """
     name, values = _trace(_mixing(report), quantity)
@@ -126,7 +126,7 @@ def temperatures(
     A reading fails, and is a red cross, if its error bar misses the band of tolerance.
     Of more than 12 tensors, those closest to failing are shown.
 
-    Example:
+    Examples:
         >>> bk.plots.temperatures(report, kind="kinetic")
     """
     measured = diagnostics_of(report).temperatures

@@ -13,7 +13,7 @@ def cycle_profile(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
 
     Settled chains stay in the band, or sag in proportion to lr, like the dashed line.
 
-    Example:
+    Examples:
         >>> bk.plots.cycle_profile(bk.diagnose(samples, (x_test, y_test)))
     """
     dynamics = diagnostics_of(report).dynamics

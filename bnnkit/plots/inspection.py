@@ -32,7 +32,7 @@ def most_uncertain(
     `images` are (N, H, W), or have 1 or 3 channels first or last. With `y`, the true class is
     named and its bar is green. `by` is "entropy", "epistemic" or "aleatoric".
 
-    Example:
+    Examples:
         >>> bk.plots.most_uncertain(samples.predict(x_test), x_test, y_test, by="epistemic")
     """
     table = as_probabilities(prediction, "prediction")
@@ -70,7 +70,7 @@ def most_uncertain(
 def calibration_matrix(calibrator: Calibrator, *, ax: Axes | None = None) -> Axes:
     """A calibration's weights as a heat map, with each class's bias on the right.
 
-    Example:
+    Examples:
         >>> bk.plots.calibration_matrix(bk.calibration.dirichlet(probs_val, y_val))
     """
     if not isinstance(calibrator, Calibrator):

@@ -28,7 +28,7 @@ def prior_predictive(
     For classes: how confident each net is. For real values: the functions themselves if `x` has one
     number a row, and else the spread of their values. `target` picks one of several targets.
 
-    Example:
+    Examples:
         >>> bk.plots.prior_predictive(bnn, x, seed=0)
     """
     prediction = prior.prior_predictive(bnn, x, draws=draws, seed=seed)

@@ -29,7 +29,7 @@ def predicted_vs_observed(
 
     All targets are drawn together, unless `target` picks one by its name or position.
 
-    Example:
+    Examples:
         >>> bk.plots.predicted_vs_observed(samples.predict(x_test), y_test)
     """
     columns, name = pick_target(prediction, target)
@@ -79,7 +79,7 @@ def bands(
     `x` has one number for each predicted row. `data=(x, y)` adds points, such as the training
     rows. With several targets, `target` picks one by its name or position.
 
-    Example:
+    Examples:
         >>> bk.plots.bands(samples.predict(grid), grid, data=(x_train, y_train))
     """
     columns, name = pick_target(prediction, target)

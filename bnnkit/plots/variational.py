@@ -13,7 +13,7 @@ def elbo(fit: VariationalFit | Diagnosed, *, ax: Axes | None = None) -> Axes:
 
     The first climb may run off the bottom. A finished fit ends each cycle at the same height.
 
-    Example:
+    Examples:
         >>> bk.plots.elbo(bk.svi(guide, (x, y), chains=4))
     """
     diagnostics = getattr(fit, "diagnostics", fit)

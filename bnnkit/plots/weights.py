@@ -24,7 +24,7 @@ _MOST_NAMED_TAPS = 16
 def weight_histogram(trained_nets: TrainedNets, name: str, *, ax: Axes | None = None) -> Axes:
     """The values of parameter `name` under each fitted density, on a log scale to show the tails.
 
-    Example:
+    Examples:
         >>> bk.plots.weight_histogram(trained, "dense1.weight")
     """
     fits = _fits(trained_nets, name)
@@ -45,7 +45,7 @@ def weight_histogram(trained_nets: TrainedNets, name: str, *, ax: Axes | None = 
 def weight_qq(trained_nets: TrainedNets, name: str, *, ax: Axes | None = None) -> Axes:
     """Quantiles of parameter `name` against each fitted family's. A good fit is on the diagonal.
 
-    Example:
+    Examples:
         >>> bk.plots.weight_qq(trained, "dense1.weight")
     """
     fits = _fits(trained_nets, name)
@@ -70,7 +70,7 @@ def degrees_of_freedom(trained_nets: TrainedNets | pd.DataFrame, *, ax: Axes | N
 
     It also takes the table of `bk.weight_statistics`, or some of its rows.
 
-    Example:
+    Examples:
         >>> bk.plots.degrees_of_freedom(trained)
     """
     is_table = isinstance(trained_nets, pd.DataFrame)
@@ -105,7 +105,7 @@ def weight_covariance(
     `across` is "taps", the default for filters, or "inputs" or "outputs". Those two show the
     first 1,024 units of the first net, since nets do not share an order of hidden units.
 
-    Example:
+    Examples:
         >>> bk.plots.weight_covariance(trained, "conv1.weight")
     """
     fits = _fits(trained_nets, name)

@@ -41,7 +41,7 @@ class Posterior(ABC):
         method: The name of the method.
         settings: The options that the method ran with, those that it chose included.
 
-    Example:
+    Examples:
         >>> bk.evaluate(posterior.predict(x_test), y_test)
     """
 
@@ -65,9 +65,9 @@ class Posterior(ABC):
 
         Args:
             draws: How many draws of the weights to average. None: all that are stored, or the
-                method's default.
+                method's default. Stored draws repeat if you ask for more than there are.
 
-        Example:
+        Examples:
             >>> posterior.predict(x_test).probs
         """
         count = self.default_draws if draws is None else check_count("draws", draws)
@@ -79,7 +79,7 @@ class Posterior(ABC):
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
         """`n` draws of the weights, as {name: tensor [n, ...]}.
 
-        Example:
+        Examples:
             >>> posterior.sample(10, seed=0)["head.weight"].std(0)
         """
         count = check_count("n", n)
@@ -98,7 +98,7 @@ class Posterior(ABC):
 
         With `standardize=`, its outputs are z-scores.
 
-        Example:
+        Examples:
             >>> net = posterior.to_module(seed=0)
         """
         with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
@@ -107,7 +107,7 @@ class Posterior(ABC):
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `bk.load(path, net)` reads back.
 
-        Example:
+        Examples:
             >>> posterior.save("posterior.safetensors")
         """
         tensors, model = record_model(self.bnn)

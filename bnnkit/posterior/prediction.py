@@ -36,7 +36,7 @@ class Prediction(ABC):
     `epistemic`. For real values it has `mean`, `std` and `interval`. Both have `draws`, the net's
     outputs as [draws, rows, ...], and `to_frame`.
 
-    Example:
+    Examples:
         >>> prediction = samples.predict(x_test)
         >>> prediction.to_frame().nlargest(5, "epistemic")
     """

@@ -21,7 +21,7 @@ def prior_predictive(bnn: BNN, x: Any, *, draws: int = 100, seed: int | None = N
 
     Random BatchNorm layers take their statistics from `x`.
 
-    Example:
+    Examples:
         >>> bk.prior_predictive(bnn, x, seed=0).aleatoric.mean()  # how unsure single nets are
     """
     check_bnn(bnn)

@@ -33,7 +33,7 @@ class Samples(Posterior):
             from a file as they are used.
         stats: What the sampler recorded at each draw, as {name: tensor [chains, draws, ...]}.
 
-    Example:
+    Examples:
         >>> samples = bk.Samples(bnn, mcmc.get_samples(group_by_chain=True))
     """
 
@@ -77,7 +77,7 @@ class Samples(Posterior):
     def to_pyro(self, *, group_by_chain: bool = False) -> dict[str, Tensor]:
         """The draws as `pyro.infer.MCMC.get_samples` gives them.
 
-        Example:
+        Examples:
             >>> pyro.infer.Predictive(bnn, samples.to_pyro())(x_test)["obs"]
         """
         return {name: w if group_by_chain else w.flatten(0, 1) for name, w in self.weights.items()}
@@ -87,7 +87,7 @@ class Samples(Posterior):
 
         R̂ of single weights means little, as equivalent nets differ in all of them: use `diagnose`.
 
-        Example:
+        Examples:
             >>> import arviz
             >>> arviz.summary(samples.to_arviz().sample_stats, var_names=["potential"])
         """
@@ -99,7 +99,7 @@ class Samples(Posterior):
 
         With `standardize=`, its outputs are z-scores.
 
-        Example:
+        Examples:
             >>> net = samples.net(chain=1, draw=0)
         """
         if not (-self.chains <= chain < self.chains and -self.draws <= draw < self.draws):

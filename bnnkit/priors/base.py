@@ -26,7 +26,7 @@ class Prior(ABC):
         gain: Multiplies `std`.
         center: "zero" (but 1 for the scales of norm layers), or "net" for the net's own weights.
 
-    Example:
+    Examples:
         >>> class Normal(bk.priors.Prior):
         ...     def log_prob(self, z):
         ...         return torch.distributions.Normal(0.0, 1.0).log_prob(z)

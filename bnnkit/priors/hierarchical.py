@@ -19,7 +19,7 @@ class Hierarchical(Prior):
     Attributes:
         log_gain_std: The log of each gain has the prior N(0, log_gain_std²).
 
-    Example:
+    Examples:
         >>> bnn = bk.lift(net, bk.priors.Hierarchical(bk.priors.Gaussian()))
     """
 

@@ -14,7 +14,7 @@ from bnnkit.priors.base import AddScore, Prior
 class Gaussian(Prior):
     """Normal weights. See `Prior` for `std`, `gain` and `center`.
 
-    Example:
+    Examples:
         >>> bnn = bk.lift(net, bk.priors.Gaussian(gain=3.0))
     """
 
@@ -35,7 +35,7 @@ class Gaussian(Prior):
 class Laplace(Prior):
     """Weights with density exp(-|w| / b) / (2 b), where b = std / sqrt(2).
 
-    Example:
+    Examples:
         >>> bnn = bk.lift(net, bk.priors.Laplace(std=0.1))
     """
 
@@ -59,7 +59,7 @@ class StudentT(Prior):
 
     With df <= 2 there is no standard deviation, so give `scale` in place of `std`.
 
-    Example:
+    Examples:
         >>> bnn = bk.lift(net, bk.priors.StudentT(df=3))
         >>> cauchy = bk.priors.StudentT(df=1, scale=0.05)
     """

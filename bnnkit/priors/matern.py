@@ -29,7 +29,7 @@ class Matern(Prior):
         lengthscale: In pixels.
         kernel: The shape of the filters, which `lift` fills in for each tensor.
 
-    Example:
+    Examples:
         >>> bnn = bk.lift(bk.nets.cnn(), bk.priors.Matern(nu=1.5, lengthscale=2.0))
     """
 

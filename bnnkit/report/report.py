@@ -28,7 +28,7 @@ class Report:
     change, and `warnings` lists doubts that leave the verdict as it is. `summary` is a table of
     R-hat and ESS per quantity, and `metrics` holds the scores of `evaluate`.
 
-    Example:
+    Examples:
         >>> report = bk.diagnose(samples, (x_test, y_test))
         >>> report.verdict, report.metrics["nll"]
     """
@@ -54,7 +54,7 @@ class Report:
     def save(self, path: PathLike) -> None:
         """Write one self-contained page (.html), or its numbers (.json).
 
-        Example:
+        Examples:
             >>> report.save("report.html")
         """
         suffix = Path(path).suffix.lower()
@@ -92,7 +92,7 @@ def diagnose(posterior: Posterior, data: Any, ood: Any = None) -> Report:
     `data`, best held out, gives the metrics and the rows on which the chains are compared.
     `ood`, out-of-distribution inputs or an (x, y) pair, adds the metric "ood_auroc".
 
-    Example:
+    Examples:
         >>> report = bk.diagnose(samples, (x_test, y_test))
         >>> print(report)
     """

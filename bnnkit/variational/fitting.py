@@ -75,7 +75,7 @@ def svi(
     Raises:
         DivergenceError: The ELBO of a restart is not finite.
 
-    Example:
+    Examples:
         >>> fit = bk.svi(bk.guides.mean_field(bnn), (x, y), chains=4, seed=0)
         >>> bk.diagnose(fit, (x_test, y_test)).verdict
     """

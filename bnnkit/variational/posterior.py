@@ -82,7 +82,7 @@ class VariationalFit(Samples):
     def guide(self, chain: int = 0, cycle: int = -1) -> Guide:
         """A copy of one fitted guide, to inspect, to give to Pyro, or to start another run from.
 
-        Example:
+        Examples:
             >>> guide = fit.guide()
             >>> pyro.infer.Predictive(guide.model, guide=guide, num_samples=100)(x_test)
         """
@@ -97,7 +97,7 @@ class VariationalFit(Samples):
 
         Priors with center="net" are left out, as staying near them loses nothing.
 
-        Example:
+        Examples:
             >>> assert not fit.collapsed()
         """
         ends = [self._family.latent_moments(each) for each in self._parameters[:, -1]]
@@ -121,7 +121,7 @@ class VariationalFit(Samples):
                 under 30 are stored. With BatchNorm only stored draws can predict, as each needs
                 its own statistics from the training data.
 
-        Example:
+        Examples:
             >>> fit.predict(x_test, draws=1000, seed=0).probs
         """
         if draws is None and not self.statistics and self.default_draws < _FEWEST_TO_PREDICT:

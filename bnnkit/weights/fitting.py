@@ -96,7 +96,7 @@ def fit_priors(trained_nets: TrainedNets) -> dict[str, priors.Prior | None]:
     Args:
         trained_nets: A net, a list of nets of one architecture, or the result of `bk.train`.
 
-    Example:
+    Examples:
         >>> trained = bk.train(bk.lift(net), (x, y), members=5, prior_weight=0)
         >>> bnn = bk.lift(net, bk.fit_priors(trained))
     """

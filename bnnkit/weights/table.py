@@ -30,7 +30,7 @@ def weight_statistics(trained_nets: TrainedNets) -> pd.DataFrame:
         `lengthscale` is the fitted Matérn-½'s, and `log_lik_*` are in nats per weight. `family`
         is what `fit_priors` chooses.
 
-    Example:
+    Examples:
         >>> bk.weight_statistics(bk.train(bnn, (x, y), members=5))[["spread", "df", "family"]]
     """
     rows = {name: _row(Fits(parameter)) for name, parameter in parameters_of(trained_nets).items()}

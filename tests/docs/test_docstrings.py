@@ -33,7 +33,7 @@ class WhereStated(doctest.OutputChecker):
 
 
 def test_every_public_function_has_an_example():
-    lacking = [n for n, value in public() if callable(value) and "Example:" not in value.__doc__]
+    lacking = [n for n, value in public() if callable(value) and "Examples:" not in value.__doc__]
     assert lacking == []
 
 

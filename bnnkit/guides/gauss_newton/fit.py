@@ -65,7 +65,7 @@ def laplace(
         batch_size: How many rows are read at once. The result does not depend on it.
         seed: For a Dataset's random transforms. The fit itself is not random.
 
-    Example:
+    Examples:
         >>> posterior = bk.guides.laplace(bk.lift(trained_net), (x, y))
         >>> bk.evaluate(posterior.predict(x_test), y_test)
     """

@@ -90,7 +90,7 @@ class Laplace(Posterior):
     ) -> dict[str, Tensor]:
         """The Pyro guide. Sites outside the subset are point masses.
 
-        Example:
+        Examples:
             >>> pyro.infer.Predictive(guide.model, guide=guide, num_samples=100)(x_test)
         """
         scales = self._scales()
@@ -114,7 +114,7 @@ class Laplace(Posterior):
         They are logits for a classifier, and z-scores with `standardize=`. Neither the noise
         nor `logit_scale` is included.
 
-        Example:
+        Examples:
             >>> logits, covariance = posterior.output_moments(x_test)
         """
         inputs = as_inputs(x, self.bnn.schema.columns)
