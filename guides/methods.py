@@ -58,10 +58,12 @@ def draw(cells, axes, title):
     for ax, (metric, label) in zip(axes, (METRICS | {"seconds": "seconds"}).items(), strict=True):
         points = groups[metric].agg(["mean", "sem"])
         ax.errorbar(points["mean"], points.index, xerr=points["sem"].fillna(0), fmt="o")
-        ax.set(xlabel=label, xscale="log" if metric == "seconds" else "linear")
+        ax.locator_params(axis="x", nbins=4)
+        ax.set_xlabel(label)
         ax.tick_params(labelleft=ax is axes[0])
         ax.grid(axis="y", alpha=0.3)
         ax.invert_yaxis()
+    axes[-1].set_xscale("log")
     axes[0].set_title(title, loc="left")
 
 
