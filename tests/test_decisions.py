@@ -15,7 +15,7 @@ def test_per_class_matches_scikit_learn(seed, rows):
     rng = np.random.default_rng(seed)
     probs, y = rng.dirichlet(np.ones(4), rows), rng.integers(4, size=rows)
     expected = precision_recall_fscore_support(
-        y, probs.argmax(1), labels=range(4), zero_division=np.nan
+        y, probs.argmax(1), labels=range(4), average=None, zero_division=np.nan
     )
     np.testing.assert_allclose(decisions.per_class(probs, y).T, expected)
 

@@ -123,6 +123,7 @@ def test_every_method_gets_a_row(run):
     assert [method for method in shared.METHODS if f"| {method} | 0." not in page] == []
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")  # Pyro's NUTS uses it.
 def test_nuts_is_at_no_distance_from_itself(run):
     page = run("guides/nuts", "--methods Laplace --draws 4 --warmup 2")
     assert "| NUTS | 0.000 | 0.000 | 1.000 | 1.000 | 1.000 |" in page

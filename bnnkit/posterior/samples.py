@@ -89,7 +89,7 @@ class Samples(Posterior):
 
         Examples:
             >>> import arviz
-            >>> arviz.summary(samples.to_arviz().sample_stats, var_names=["potential"])
+            >>> arviz.summary(samples.to_arviz(), group="sample_stats", var_names=["potential"])
         """
         groups = (self.weights, self.stats)
         return to_arviz(*({name: t.numpy(force=True) for name, t in g.items()} for g in groups))

@@ -51,6 +51,7 @@ def test_a_planted_map_is_recovered(method, weight, free):
     assert divergence(logits[rows:].softmax(1), cal(z[rows:].exp())) < bound
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # Its successor needs scikit-learn 1.10.
 def test_without_penalties_dirichlet_is_logistic_regression():
     z = log_probs(600, 4)
     y = draw_labels(z / 2 + z.roll(1, 1) / 4)

@@ -33,7 +33,10 @@ def whole_and_batches(run):
         return run(augment=counter), counter.count
 
 
-def test_ctrl_c_at_any_batch_returns_the_finished_cycles():
+def test_ctrl_c_at_any_batch_returns_the_finished_cycles(request):
+    # A shell's background jobs start with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
     run = partial(sample, schedule=Cyclical(2, 2, draws=2, burn_in=0), chains=1)
     whole, batches = whole_and_batches(run)
     for at in range(batches - 17, batches + 1, 4):

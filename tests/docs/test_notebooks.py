@@ -22,6 +22,7 @@ SMALL_PARAMETERS = "draws, steps = 5, 20"
 @each_notebook
 def test_it_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # so that figures are shown inline
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:
         if "parameters" in cell.metadata.get("tags", ()):
