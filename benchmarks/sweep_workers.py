@@ -1,4 +1,4 @@
-"""How much faster `bk.sweep` is on two worker processes than in one. It takes about two minutes.
+"""How much faster `bk.sweep` is on two worker processes than in one. It takes about four minutes.
 
 python benchmarks/sweep_workers.py
 """
@@ -14,7 +14,7 @@ import bnnkit as bk
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=2, help="each has four cells")
+    parser.add_argument("--repeats", type=int, default=8, help="each has four cells")
     parser.add_argument("--cycles", type=int, default=24)
     parser.add_argument("--epochs", type=int, default=40, help="per cycle")
     options = parser.parse_args()
