@@ -25,5 +25,7 @@ def matern(kernel, lengthscale):
 
 def matern_filters(rng, shape, lengthscale, std=0.1):
     correlation, _ = matern(shape[2:], lengthscale)
-    draws = rng.multivariate_normal(np.zeros(len(correlation)), correlation, shape[:2])
+    # Not the default SVD, whose basis for equal eigenvalues differs between machines.
+    centre = np.zeros(len(correlation))
+    draws = rng.multivariate_normal(centre, correlation, shape[:2], method="cholesky")
     return std * draws.reshape(shape)
