@@ -8,6 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- example: (.*?) -->\n)?```python\n(.*?)```", re.DOTALL)
+NOT_RUN = {"experiments.md": 1, "gpu.md": 1, "pretrained.md": 1}  # a cluster, a GPU, a download
 
 
 def name(page):
@@ -18,11 +19,13 @@ def name(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name)
 def test_the_examples_run(page, scene):
     """A comment above a block says that it is a regression, or what it needs that tests lack."""
-    names = scene()
-    for remark, source in BLOCK.findall(page.read_text()):
+    names, text, ran = scene(), page.read_text(), 0
+    for remark, source in BLOCK.findall(text):
         code = compile(source, name(page), "exec")
         if not remark.startswith("needs"):
             exec(code, scene(remark) if remark else names)
+            ran += 1
+    assert ran == text.count("```py") - NOT_RUN.get(page.name, 0)
 
 
 def anchors(page):
