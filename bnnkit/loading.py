@@ -8,10 +8,10 @@ from torch import nn
 from bnnkit.baselines import SWAG, Ensemble, MCDropout
 from bnnkit.calibration.calibrator import Calibrator
 from bnnkit.files import PathLike, read_stored, unnest
-from bnnkit.guides.gauss_newton import Laplace
+from bnnkit.laplace import Laplace
 from bnnkit.posterior.base import Posterior
-from bnnkit.posterior.model_record import restore_model
 from bnnkit.posterior.samples import Samples
+from bnnkit.storage.model_record import restore_model
 from bnnkit.variational import VariationalFit
 
 _POSTERIORS: list[type[Posterior]] = [Samples, VariationalFit, Ensemble, SWAG, MCDropout, Laplace]

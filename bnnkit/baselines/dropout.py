@@ -11,14 +11,14 @@ from bnnkit.baselines.dropout_calls import Switch, own_dropout
 from bnnkit.baselines.training import Ensemble
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs
-from bnnkit.engine.residuals import best_log_noise
-from bnnkit.engine.run import start_run
 from bnnkit.errors import warn
 from bnnkit.model import BNN
 from bnnkit.model.bnn import NOISE, with_fixed_gains
 from bnnkit.model.layers import dropout_rates
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction
+from bnnkit.run.context import start_run
+from bnnkit.run.residuals import best_log_noise
 
 _DRAWS = 100
 _ROWS_A_BATCH = 512

@@ -13,9 +13,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from bnnkit.data.inputs import Inputs, map_inputs
-from bnnkit.engine.runtime import seeded
 from bnnkit.model import BNN
 from bnnkit.model.network import copy_of
+from bnnkit.runtime import seeded
 
 _ATTENTION = "scaled_dot_product_attention"
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bnnkit.engine.memory import require_memory
+from bnnkit.memory import require_memory
 
 
 class SnapshotGaussian(NamedTuple):

@@ -9,13 +9,13 @@ from bnnkit.baselines.moments import Moments, SnapshotGaussian
 from bnnkit.baselines.swag_posterior import SWAG, check_rank, check_spread, finish, make_room
 from bnnkit.checks import check_count, listed
 from bnnkit.data.arrays import check_finite
-from bnnkit.engine.layout import Layout
-from bnnkit.engine.residuals import fit_noise
-from bnnkit.engine.run import BatchSize, Run, start_run
+from bnnkit.layout import Layout
 from bnnkit.model import BNN
 from bnnkit.model.bnn import NOISE, with_fixed_gains
 from bnnkit.model.lifting import check_net
-from bnnkit.posterior.model_record import tensors_of
+from bnnkit.run.context import BatchSize, Run, start_run
+from bnnkit.run.residuals import fit_noise
+from bnnkit.storage.model_record import tensors_of
 
 
 class SWAGCollector:

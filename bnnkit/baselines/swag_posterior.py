@@ -10,15 +10,15 @@ from bnnkit.baselines.moments import SnapshotGaussian
 from bnnkit.baselines.training import Ensemble
 from bnnkit.checks import check_count
 from bnnkit.data.inputs import Inputs
-from bnnkit.engine.draws import DrawStore
-from bnnkit.engine.layout import Layout
-from bnnkit.engine.run import Run
 from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
+from bnnkit.layout import Layout
 from bnnkit.model import BNN
 from bnnkit.model.bnn import NOISE
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction
+from bnnkit.run.context import Run
+from bnnkit.run.draws import DrawStore
 
 
 class SWAG(Posterior):

@@ -11,17 +11,17 @@ from bnnkit.baselines.swag_posterior import SWAG, check_rank, check_spread, fini
 from bnnkit.baselines.trainer import OptimizerName, Recipe, Trainer, default_epochs
 from bnnkit.checks import check_count
 from bnnkit.data.batches import Augment
-from bnnkit.engine.checkpoint import Checkpoint
-from bnnkit.engine.progress import progress_bar
-from bnnkit.engine.residuals import warn_of_unscaled_targets
-from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
-from bnnkit.engine.runtime import Device
-from bnnkit.engine.stopping import until_stopped
-from bnnkit.engine.trunk import past_trunk
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.model.bnn import BNN, with_fixed_gains
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
+from bnnkit.run.checkpoint import Checkpoint
+from bnnkit.run.context import BatchSize, Compile, Precision, Run, start_run
+from bnnkit.run.progress import progress_bar
+from bnnkit.run.residuals import warn_of_unscaled_targets
+from bnnkit.run.stopping import until_stopped
+from bnnkit.run.trunk import past_trunk
+from bnnkit.runtime import Device
 from bnnkit.schedules import Constant, Step
 
 _MOST_SNAPSHOTS = 30

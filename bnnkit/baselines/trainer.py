@@ -9,15 +9,15 @@ from torch import Tensor
 
 from bnnkit.checks import check_choice, check_fraction, check_positive
 from bnnkit.data.batches import Batch
-from bnnkit.engine.ascent import SGD, Adam, ascend
-from bnnkit.engine.checkpoint import Checkpoint
-from bnnkit.engine.checkpoint_files import Shelf
-from bnnkit.engine.joint import JointGradient
-from bnnkit.engine.residuals import fit_noise
-from bnnkit.engine.run import Run
-from bnnkit.engine.watch import Watch
+from bnnkit.gradients.ascent import SGD, Adam, ascend
+from bnnkit.gradients.joint import JointGradient
 from bnnkit.model import BNN
+from bnnkit.run.checkpoint import Checkpoint
+from bnnkit.run.context import Run
+from bnnkit.run.divergence import Watch
+from bnnkit.run.residuals import fit_noise
 from bnnkit.schedules import Step
+from bnnkit.storage.checkpoint_files import Shelf
 
 OptimizerName = Literal["adam", "sgd"]
 

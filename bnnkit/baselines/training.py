@@ -10,18 +10,18 @@ from torch import Tensor
 from bnnkit.baselines.trainer import OptimizerName, Recipe, Trainer, default_epochs
 from bnnkit.checks import check_choice, check_count
 from bnnkit.data.batches import Augment
-from bnnkit.engine.checkpoint import Checkpoint
-from bnnkit.engine.draws import DrawStore
-from bnnkit.engine.progress import progress_bar
-from bnnkit.engine.residuals import fit_noise, warn_of_unscaled_targets
-from bnnkit.engine.run import BatchSize, Compile, Precision, start_run
-from bnnkit.engine.runtime import Device
-from bnnkit.engine.trunk import past_trunk
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.model.bnn import BNN, with_fixed_gains
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
+from bnnkit.run.checkpoint import Checkpoint
+from bnnkit.run.context import BatchSize, Compile, Precision, start_run
+from bnnkit.run.draws import DrawStore
+from bnnkit.run.progress import progress_bar
+from bnnkit.run.residuals import fit_noise, warn_of_unscaled_targets
+from bnnkit.run.trunk import past_trunk
+from bnnkit.runtime import Device
 from bnnkit.schedules import Step
 
 _WARM_UP = 0.05  # shares of the run

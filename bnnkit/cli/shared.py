@@ -10,8 +10,8 @@ import torch
 
 from bnnkit.checks import check_count
 from bnnkit.cli import choices
-from bnnkit.engine.runtime import choose_seed, seeded
 from bnnkit.priors import Prior
+from bnnkit.runtime import choose_seed, seeded
 
 DEFAULT = "default: %(default)s"
 

@@ -10,11 +10,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from bnnkit.engine.layout import Layout
-from bnnkit.engine.run import Run
+from bnnkit.layout import Layout
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Weights
 from bnnkit.model.site import Site
+from bnnkit.run.context import Run
 
 Randn = Callable[..., Tensor]  # standard normals, from the sizes of their dimensions
 

@@ -7,9 +7,9 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from bnnkit.engine.memory import require_memory
 from bnnkit.errors import warn
 from bnnkit.guides.family import Family
+from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN
 
 

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, slice_rows
-from bnnkit.engine.run import Run
 from bnnkit.errors import warn
 from bnnkit.guides import factored
 from bnnkit.guides.family import Family, Randn, Training
 from bnnkit.model.bnn import BNN, NOISE
 from bnnkit.model.network import Weights
 from bnnkit.model.site import Site
-from bnnkit.posterior.model_record import record_value
 from bnnkit.priors import Prior
+from bnnkit.run.context import Run
+from bnnkit.storage.model_record import record_value
 
 Objective = Literal["average", "mixture"]
 

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from bnnkit.engine.runtime import choose_device, seeded, threads
 from bnnkit.errors import DivergenceError
 from bnnkit.lab.plan import Cell
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.model import lift
 from bnnkit.posterior.base import Posterior
 from bnnkit.report import diagnose
+from bnnkit.runtime import choose_device, seeded, threads
 
 DIVERGED = "diverged"
 

@@ -13,12 +13,12 @@ from torch import Tensor
 import bnnkit
 from bnnkit.baselines import train
 from bnnkit.data.sources import LazyRows, open_data
-from bnnkit.engine.runtime import seeded
-from bnnkit.lab.fingerprint import Fingerprints
 from bnnkit.lab.job import Job
 from bnnkit.lab.plan import Cell, unwrap
 from bnnkit.mcmc import sgmcmc
 from bnnkit.model import lift
+from bnnkit.runtime import seeded
+from bnnkit.storage.fingerprint import Fingerprints
 
 Identity = dict[str, str]  # a digest for each thing that the result depends on
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from bnnkit.data import held_out
 from bnnkit.data.inputs import as_inputs, check_inputs_finite, map_inputs, slice_rows
-from bnnkit.engine.runtime import seeded
 from bnnkit.files import PathLike
 from bnnkit.lab.job import Job
 from bnnkit.lab.plan import Cell
@@ -21,6 +20,7 @@ from bnnkit.model.binding import bind
 from bnnkit.model.lifting import check_net
 from bnnkit.model.network import copy_of
 from bnnkit.report.report import ood_inputs
+from bnnkit.runtime import seeded
 
 _TRIAL_ROWS = 2
 

@@ -10,12 +10,9 @@ from torch import nn
 
 import bnnkit
 from bnnkit.checks import check_count, listed
-from bnnkit.engine.progress import progress_bar, start_at
-from bnnkit.engine.runtime import choose_seed
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.lab.executors import check_executor, run_cells
-from bnnkit.lab.fingerprint import Fingerprints
 from bnnkit.lab.job import DIVERGED, Job, Outcome
 from bnnkit.lab.keys import identify_cells, key_of
 from bnnkit.lab.plan import Method, name_of, plan_cells, read_grid, read_priors
@@ -27,6 +24,9 @@ from bnnkit.likelihoods import Categorical
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.likelihoods.classification import Classification
 from bnnkit.mcmc import sgmcmc
+from bnnkit.run.progress import progress_bar, start_at
+from bnnkit.runtime import choose_seed
+from bnnkit.storage.fingerprint import Fingerprints
 
 _DEFAULT_LIKELIHOOD = Categorical()
 _MOST_WARNINGS = 5  # The page has all.

@@ -17,7 +17,7 @@ import cloudpickle
 import psutil
 import tqdm
 
-from bnnkit.lab.cards import own_card
+from bnnkit.lab.gpus import own_card
 from bnnkit.lab.job import Job, Outcome
 
 _SECONDS_PER_LOOK = 1.0

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnnkit.engine.checkpoint import Checkpoint
-from bnnkit.engine.draws import DrawStore
-from bnnkit.engine.joint import JointGradient
-from bnnkit.engine.progress import start_at
-from bnnkit.engine.run import Run
-from bnnkit.engine.state import undone
-from bnnkit.engine.watch import Watch
 from bnnkit.errors import DivergenceError
+from bnnkit.gradients.joint import JointGradient
 from bnnkit.mcmc import defaults
 from bnnkit.mcmc.integrator import NativeLangevin, langevin_for
 from bnnkit.mcmc.metropolis import Metropolis
 from bnnkit.mcmc.recording import Recorder, log_prior_at
 from bnnkit.mcmc.tuning import Tuner
 from bnnkit.model.bnn import NOISE
+from bnnkit.run.checkpoint import Checkpoint
+from bnnkit.run.context import Run
+from bnnkit.run.divergence import Watch
+from bnnkit.run.draws import DrawStore
+from bnnkit.run.progress import start_at
 from bnnkit.schedules import Cyclical, Schedule, Step
+from bnnkit.storage.state import undone
 
 _MOST_RETRIES = 8
 _RUNAWAY = 1e3  # kinetic energy, as a multiple of all the energy that a chain started with

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from bnnkit.engine.run import Run
 from bnnkit.mcmc.integrator import runs_in_kernel
 from bnnkit.model.bnn import NOISE
+from bnnkit.run.context import Run
 from bnnkit.schedules import Constant, Cyclical, Schedule
 
 ALL_ROWS_UP_TO = 1024  # With so few, exact gradients allow steps that more than repay their cost.

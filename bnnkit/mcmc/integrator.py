@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.batches import ArrayRows
-from bnnkit.engine.dense import find_kernel
-from bnnkit.engine.gradient import AddGradient
-from bnnkit.engine.groups import in_groups
-from bnnkit.engine.joint import JointGradient
-from bnnkit.engine.layout import Layout
-from bnnkit.engine.run import Run
-from bnnkit.native.kernel import Kernel, knows_priors
+from bnnkit.gradients.gradient import AddGradient
+from bnnkit.gradients.joint import JointGradient
+from bnnkit.gradients.native.backend import find_kernel
+from bnnkit.gradients.native.kernel import Kernel, knows_priors
+from bnnkit.layout import Layout
+from bnnkit.mcmc.groups import in_groups
+from bnnkit.run.context import Run
 
 
 class Move(NamedTuple):

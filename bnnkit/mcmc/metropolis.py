@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bnnkit.engine.run import Run
 from bnnkit.mcmc.integrator import Langevin, Move
 from bnnkit.mcmc.recording import evaluate_fully
+from bnnkit.run.context import Run
 
 _TARGET_ACCEPTANCE = 0.8
 _LONGEST = 32  # steps in a trajectory, on average

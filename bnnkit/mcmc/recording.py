@@ -5,10 +5,10 @@ import itertools
 import torch
 from torch import Tensor
 
-from bnnkit.engine.groups import in_groups
-from bnnkit.engine.run import Run
+from bnnkit.mcmc.groups import in_groups
 from bnnkit.mcmc.integrator import Langevin
 from bnnkit.model.gains import independent_log_prior
+from bnnkit.run.context import Run
 
 _FEWEST_FOR_CONTROL = 20
 _NOISE_DIRECTIONS = 4

@@ -7,20 +7,20 @@ from torch import Tensor
 
 from bnnkit.checks import check_choice, check_count, check_fraction, check_positive, listed
 from bnnkit.data.batches import Augment
-from bnnkit.engine.checkpoint import Checkpoint
-from bnnkit.engine.joint import JointGradient
-from bnnkit.engine.progress import progress_bar
-from bnnkit.engine.residuals import fit_noise, warn_of_unscaled_targets
-from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
-from bnnkit.engine.runtime import Device
-from bnnkit.engine.stopping import until_stopped
-from bnnkit.engine.trunk import past_trunk
 from bnnkit.files import PathLike
+from bnnkit.gradients.joint import JointGradient
 from bnnkit.mcmc import defaults
 from bnnkit.mcmc.chains import Chains, Plan
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
+from bnnkit.run.checkpoint import Checkpoint
+from bnnkit.run.context import BatchSize, Compile, Precision, Run, start_run
+from bnnkit.run.progress import progress_bar
+from bnnkit.run.residuals import fit_noise, warn_of_unscaled_targets
+from bnnkit.run.stopping import until_stopped
+from bnnkit.run.trunk import past_trunk
+from bnnkit.runtime import Device
 from bnnkit.schedules import Schedule, check_schedule
 
 

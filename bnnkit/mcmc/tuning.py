@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.batches import ArrayRows, Batch
-from bnnkit.engine.groups import in_groups
-from bnnkit.engine.run import Run
+from bnnkit.mcmc.groups import in_groups
 from bnnkit.mcmc.integrator import Langevin
 from bnnkit.mcmc.recording import evaluate_fully
 from bnnkit.model.bnn import NOISE
+from bnnkit.run.context import Run
 
 _STIFFNESS = 1.0  # h² λ at most. The integrator is unstable from 4.
 _STIFFNESS_AT_DRAWS = 0.1  # inflates the stiffest variance by 2.5%

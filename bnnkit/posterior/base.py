@@ -19,18 +19,18 @@ from bnnkit.data.inputs import (
     named_inputs,
     slice_rows,
 )
-from bnnkit.engine.memory import fits_with_room, require_memory
-from bnnkit.engine.runtime import choose_seed, seeded
-from bnnkit.engine.trunk import for_prediction
 from bnnkit.files import PathLike, Stored, nest, write_stored
 from bnnkit.likelihoods.classification import Classification
 from bnnkit.likelihoods.regression import Heteroscedastic, Regression
+from bnnkit.memory import fits_with_room, require_memory
 from bnnkit.metrics.mixture import PIECE
 from bnnkit.model.bnn import BNN, NOISE
 from bnnkit.model.network import Mode
-from bnnkit.posterior.model_record import record_model
 from bnnkit.posterior.over_draws import Draw, over_draws
 from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction
+from bnnkit.run.trunk import for_prediction
+from bnnkit.runtime import choose_seed, seeded
+from bnnkit.storage.model_record import record_model
 
 
 class Posterior(ABC):

@@ -7,13 +7,13 @@ import torch
 
 from bnnkit.checks import check_count
 from bnnkit.data.inputs import Inputs, as_inputs, in_pieces, map_inputs
-from bnnkit.engine.memory import require_memory
-from bnnkit.engine.runtime import choose_seed, seeded
+from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN, check_bnn, noise_columns_of
 from bnnkit.model.gains import with_gains
 from bnnkit.posterior.over_draws import Draw, stacked
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
+from bnnkit.runtime import choose_seed, seeded
 
 
 def prior_predictive(bnn: BNN, x: Any, *, draws: int = 100, seed: int | None = None) -> Prediction:

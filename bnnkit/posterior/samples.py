@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from bnnkit.data.arrays import as_tensor
 from bnnkit.data.batches import Batch
 from bnnkit.data.inputs import in_pieces, map_inputs
-from bnnkit.engine.memory import fits_with_room
-from bnnkit.engine.run import start_run
-from bnnkit.engine.trunk import past_trunk
 from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
+from bnnkit.memory import fits_with_room
 from bnnkit.model.bnn import BNN, NOISE, check_bnn
 from bnnkit.posterior.arviz_bridge import to_arviz
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.over_draws import Draw, Lookup, Piece, over_draws
+from bnnkit.run.context import start_run
+from bnnkit.run.trunk import past_trunk
 
 
 class Samples(Posterior):

@@ -6,10 +6,10 @@ from typing import Literal
 from torch import Tensor
 
 from bnnkit.checks import listed
-from bnnkit.engine.run import Run
 from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.model.gains import gain_sites
 from bnnkit.posterior.base import Posterior
+from bnnkit.run.context import Run
 
 Init = Literal["fresh", "net"] | Posterior
 

@@ -12,7 +12,7 @@ from bnnkit.diagnostics.dynamics import Dynamics
 from bnnkit.diagnostics.mixing import Mixing
 from bnnkit.diagnostics.temperature import Temperatures
 from bnnkit.diagnostics.verdict import Diagnostics
-from bnnkit.guides.gauss_newton.posterior import Laplace
+from bnnkit.laplace.posterior import Laplace
 from bnnkit.posterior.base import Posterior
 from bnnkit.report.figures import Scored
 from bnnkit.variational.trace import ElboTrace

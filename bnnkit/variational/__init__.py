@@ -1,4 +1,4 @@
-"""Stochastic variational inference on the shared engine."""
+"""Stochastic variational inference."""
 
 from bnnkit.variational.fitting import svi
 from bnnkit.variational.posterior import VariationalFit

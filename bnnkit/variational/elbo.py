@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.batches import Batch
-from bnnkit.engine.gradient import Gradient
-from bnnkit.engine.run import Run
+from bnnkit.gradients.gradient import Gradient
 from bnnkit.guides.family import Family
+from bnnkit.run.context import Run
 from bnnkit.variational.prior_terms import AtPoint, ClosedForm, prior_terms
 
 

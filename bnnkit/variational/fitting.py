@@ -8,19 +8,19 @@ from torch import Tensor
 
 from bnnkit.checks import check_count, check_fraction, check_positive
 from bnnkit.data.batches import Augment
-from bnnkit.engine.ascent import Adam, Optimiser, ascend
-from bnnkit.engine.checkpoint import Checkpoint
-from bnnkit.engine.memory import require_memory
-from bnnkit.engine.progress import progress_bar
-from bnnkit.engine.run import BatchSize, Compile, Precision, Run, start_run
-from bnnkit.engine.runtime import Device
-from bnnkit.engine.stopping import until_stopped
-from bnnkit.engine.trunk import past_trunk
-from bnnkit.engine.watch import Watch
 from bnnkit.files import PathLike
+from bnnkit.gradients.ascent import Adam, Optimiser, ascend
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
+from bnnkit.memory import require_memory
 from bnnkit.posterior.starts import Init, describe_init, starting_points
+from bnnkit.run.checkpoint import Checkpoint
+from bnnkit.run.context import BatchSize, Compile, Precision, Run, start_run
+from bnnkit.run.divergence import Watch
+from bnnkit.run.progress import progress_bar
+from bnnkit.run.stopping import until_stopped
+from bnnkit.run.trunk import past_trunk
+from bnnkit.runtime import Device
 from bnnkit.schedules import Constant, Cyclical, Schedule, check_schedule
 from bnnkit.variational.elbo import Annealing, Elbo
 from bnnkit.variational.kept import KeptGuides

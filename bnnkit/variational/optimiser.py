@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bnnkit.engine.ascent import Adam, zero_negligible
+from bnnkit.gradients.ascent import Adam, zero_negligible
 from bnnkit.guides.family import Family
 
 BETAS = (0.9, 0.99)  # Gradients fall by orders of magnitude early on, so the memory is short.

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import check_count
-from bnnkit.engine.memory import require_memory
-from bnnkit.engine.run import Run
 from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.guides.rank_one_mixture import OBJECTIVES
+from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN
 from bnnkit.model.gains import gain_names
 from bnnkit.model.site import Site
 from bnnkit.posterior.base import Draw, Posterior
-from bnnkit.posterior.model_record import restore_value
 from bnnkit.posterior.over_draws import stacked
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
+from bnnkit.run.context import Run
+from bnnkit.storage.model_record import restore_value
 from bnnkit.variational.trace import ElboTrace
 
 _FEWEST_TO_PREDICT = 30

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from bnnkit import priors
-from bnnkit.engine.gains import Stretch
-from bnnkit.engine.joint import PriorGradient
-from bnnkit.engine.layout import Layout
+from bnnkit.gradients.joint import PriorGradient
+from bnnkit.gradients.scales import Stretch
+from bnnkit.layout import Layout
 from bnnkit.model.gains import gain_names, log_prior
 from bnnkit.model.site import Site
 

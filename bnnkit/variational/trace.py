@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bnnkit.engine.watch import Watch
+from bnnkit.run.divergence import Watch
 from bnnkit.variational.elbo import Elbo
 
 _POINTS_PER_CYCLE = 100

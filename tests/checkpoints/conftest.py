@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from bnnkit.engine import checkpoint
-from bnnkit.engine.checkpoint_files import CheckpointFiles
+from bnnkit.run import checkpoint
+from bnnkit.storage.checkpoint_files import CheckpointFiles
 
 
 @pytest.fixture(autouse=True)

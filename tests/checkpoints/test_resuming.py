@@ -18,10 +18,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import bnnkit as bk
-from bnnkit.engine import checkpoint, checkpoint_files
-from bnnkit.engine.state import capture, restore
 from bnnkit.files import read_stored
 from bnnkit.mcmc.chains import Chains
+from bnnkit.run import checkpoint
+from bnnkit.run.context import start_run
+from bnnkit.storage import checkpoint_files
+from bnnkit.storage.state import capture, restore
 from tests.checkpoints.runs import (
     Constant,
     Counter,
@@ -223,7 +225,7 @@ def test_how_often_it_writes(step, write, is_milestone, steps_per_write, path, m
     monkeypatch.setattr(checkpoint, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(checkpoint_files.CheckpointFiles, "write", slow_write)
     saved = checkpoint.Checkpoint(path, "test")
-    with bk.engine.run.start_run(model(), data()) as run:
+    with start_run(model(), data()) as run:
         saved.begin(run, {})
         saved.track(None, str)
         saved.resume()

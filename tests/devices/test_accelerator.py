@@ -8,12 +8,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import bnnkit as bk
+from bnnkit import memory
 from bnnkit.data.batches import Batch
 from bnnkit.data.inputs import map_inputs, named_inputs
-from bnnkit.engine import memory
-from bnnkit.engine.joint import JointGradient
-from bnnkit.engine.run import start_run
+from bnnkit.gradients.joint import JointGradient
 from bnnkit.posterior import samples as samples_module
+from bnnkit.run.context import start_run
 from tests.architectures import ARCHITECTURES, dense, example
 from tests.devices.methods import QUIET, STEPPING
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from bnnkit.lab import cards
+from bnnkit.lab import gpus as cards
 from tests.lab.problems import BASELINE, PRIORS, SAMPLER, prior_draws, results, stored, sweep
 
 GRID = {"grid": {"temperature": [0.1, 1.0]}, "baseline": BASELINE}

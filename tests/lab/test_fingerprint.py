@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from bnnkit.lab.fingerprint import Fingerprints
+from bnnkit.storage.fingerprint import Fingerprints
 
 SOURCE = """
 import dataclasses, enum, functools, logging, re, typing

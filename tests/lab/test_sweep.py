@@ -190,7 +190,7 @@ def test_the_callers_state_neither_matters_nor_changes():
         seen.append(torch.get_num_threads())
         return SAMPLER(bnn, train, seed=seed)
 
-    with bk.engine.runtime.threads(2):
+    with bk.runtime.threads(2):
         second = sweep(net, method=method)
         assert torch.get_num_threads() == 2
     assert seen == [1, 1]

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from bnnkit.engine.layout import Layout
+from bnnkit.layout import Layout
 from bnnkit.mcmc.integrator import Langevin
 
 CHAINS = 40_000  # One draw from each, so the draws are independent.

@@ -10,7 +10,7 @@ from torch import nn
 import bnnkit as bk
 from bnnkit import files
 from tests.architectures import ARCHITECTURES, Residual, dense, example
-from tests.engine.test_gradient import Logistic
+from tests.gradients.test_gradient import Logistic
 
 
 def sample(bnn, data):

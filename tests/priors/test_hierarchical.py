@@ -13,10 +13,10 @@ from scipy import optimize, stats
 from torch import nn
 
 import bnnkit as bk
-from bnnkit.engine.joint import JointGradient
-from bnnkit.engine.run import start_run
+from bnnkit.gradients.joint import JointGradient
 from bnnkit.model.gains import independent_log_prior
 from bnnkit.priors import Gaussian, Hierarchical, Laplace, Matern, StudentT
+from bnnkit.run.context import start_run
 from bnnkit.schedules import Constant, Cyclical
 from bnnkit.variational.prior_terms import WithGains
 from tests.oracles import assert_mean_is

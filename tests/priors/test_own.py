@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import bnnkit as bk
-from bnnkit.engine.joint import PriorGradient
+from bnnkit.gradients.joint import PriorGradient
 from bnnkit.priors import Gaussian, Hierarchical, Matern, Prior
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import MultivariateNormal, kl_divergence
 
 import bnnkit as bk
-from bnnkit.engine.run import start_run
+from bnnkit.run.context import start_run
 from bnnkit.variational.elbo import Annealing, Elbo
 
 DRAWS = 1000

@@ -41,7 +41,7 @@ def test_any_net_fits_and_predicts_as_a_plain_net_that_holds_the_draw(name, buil
 def test_batched_restarts_equal_the_plain_loop(build, monkeypatch):
     net, x, y = example("normalised")
     guide = build(bk.lift(net.double(), bk.priors.StudentT()))
-    monkeypatch.setattr("bnnkit.engine.planning._FEWEST_GRADIENTS", 0)
+    monkeypatch.setattr("bnnkit.gradients.traced.planning._FEWEST_GRADIENTS", 0)
     traced = fit_briefly(guide, (x, y), chains=2, compile="auto")
     assert traced.settings["gradient"] == "traced"
     assert_same(traced, fit_briefly(guide, (x, y), chains=2))

@@ -1,0 +1,82 @@
+"""The gradient of a model's log joint, for all chains at once."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from bnnkit.data.batches import Batch
+from bnnkit.gradients.gradient import Gradient
+from bnnkit.gradients.native.backend import find_kernel
+from bnnkit.gradients.scales import Stretch
+from bnnkit.model.gains import gain_names
+from bnnkit.model.network import Mode
+from bnnkit.model.site import Site
+from bnnkit.run.context import Run
+
+
+class JointGradient:
+    """∇ of (N / B) Σ log p(y | x, w) + log p(w) at `position`, a [chains, weights] buffer.
+
+    Under a hierarchical prior the position is z, the weights without their gains. In w, a gain is
+    pinned by all the weights that it scales, and at a temperature below 1 it would collapse.
+    """
+
+    def __init__(self, run: Run, position: Tensor, mode: Mode = "sample", steps: int = 0) -> None:
+        """`steps` is the length of the run, which decides whether compiling will repay."""
+        self.prior = PriorGradient(list(run.bnn.sites.values()), position)
+        self._stretch = None
+        if gain_names(run.bnn.sites):
+            self._stretch = Stretch(run.bnn.sites, position, 1)
+            position = self._stretch.values
+        self.likelihood = find_kernel(run, position, mode, steps) or Gradient(
+            lambda weights, batch: run.bnn.log_likelihood(weights, batch[0], batch[1], mode),
+            run.layout,
+            position,
+            run,
+            steps=steps,
+            row_parts=2,
+        )
+        self._num_rows = run.num_rows
+
+    def add_to(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:
+        """Add `alpha` times the gradient to `out`, and return the batch's own log-likelihoods."""
+        self.prior.add_to(out, alpha)
+        alpha *= self._num_rows / batch.y.shape[1]
+        if self._stretch is None:
+            return self.likelihood.add_to(out, batch, alpha)
+        self._stretch.update()
+        values = self.likelihood.add_to(self._stretch.gradient, batch, alpha)
+        self._stretch.add_gradient(out)
+        return values
+
+
+class PriorGradient:
+    """∇ log p(w) in closed form. Neighbouring sites of one family are handled as one tensor."""
+
+    def __init__(self, sites: list[Site], position: Tensor) -> None:
+        self._groups = []
+        start = 0
+        for _, members in itertools.groupby(sites, _family):
+            group = list(members)
+            stop = start + sum(site.size for site in group)
+            loc = torch.cat([site.loc.expand(site.shape).flatten() for site in group])
+            std = torch.cat([site.loc.new_full((site.size,), site.std) for site in group])
+            prior, weights = group[0].prior, position[:, start:stop]
+            if not prior.independent:
+                loc, std = loc.view(group[0].shape), std[0]
+                weights = weights.view(-1, *group[0].shape)
+            centre = loc if loc.any() else None
+            self._groups.append((slice(start, stop), weights, centre, prior.scorer(std)))
+            start = stop
+        self._target: tuple[Tensor, list[Tensor]] | None = None
+
+    def add_to(self, out: Tensor, alpha: float) -> None:
+        if self._target is None or self._target[0] is not out:
+            self._target = out, [out[:, span].view_as(w) for span, w, *_ in self._groups]
+        for part, (_, weights, centre, add) in zip(self._target[1], self._groups, strict=True):
+            add(part, weights if centre is None else weights - centre, alpha)
+
+
+def _family(site: Site) -> object:
+    return site.prior if site.prior.independent else site.name

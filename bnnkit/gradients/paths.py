@@ -1,0 +1,129 @@
+"""The ways to get every chain's gradient for one shape of batch."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from bnnkit.gradients.objective import FlatObjective
+from bnnkit.gradients.traced.pieces import split
+from bnnkit.gradients.traced.replay import Replay, Trace
+
+Chains = int | slice  # one chain, or a group under vmap
+
+
+class Target:
+    """Where gradients are added: a tensor for each parameter, with the chains first."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = list(tensors)
+        self._parts: dict[object, list[Tensor]] = {}
+
+    def of(self, chains: Chains) -> list[Tensor]:
+        key = chains if isinstance(chains, int) else (chains.start, chains.stop)
+        if key not in self._parts:
+            self._parts[key] = [tensor[chains] for tensor in self.tensors]
+        return self._parts[key]
+
+
+class Path(Protocol):
+    def add_to(self, target: Target, leaves: Sequence[Tensor], alpha: float) -> Tensor:
+        """Add `alpha` times the gradients to `target`, and return the values."""
+
+    def first_chain(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Its value and then its gradients, to check the path by."""
+
+    def describe(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Plain autograd, chain by chain: the oracle of the other paths."""
+
+    objective: FlatObjective
+    parameters: Sequence[Tensor]
+    reason: str
+
+    def add_to(self, target: Target, leaves: Sequence[Tensor], alpha: float) -> Tensor:
+        values = []
+        for chain in range(len(leaves[0])):
+            value, *gradients = self._differentiate(chain, leaves)
+            torch._foreach_add_(target.of(chain), gradients, alpha=alpha)
+            values.append(value)
+        return torch.stack(values)
+
+    def first_chain(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        return self._differentiate(0, leaves)
+
+    def describe(self) -> str:
+        return f"loop{', channels last' * self.objective.channels_last} ({self.reason})"
+
+    def _differentiate(self, chain: int, leaves: Sequence[Tensor]) -> list[Tensor]:
+        return self.objective.one_chain(*(tensor[chain] for tensor in (*self.parameters, *leaves)))
+
+
+@dataclass(frozen=True)
+class Task:
+    """The gradient of some chains on one piece of their batches."""
+
+    chains: Chains
+    piece: int
+    trace: Trace
+    replay: Replay
+
+
+@dataclass(frozen=True)
+class Traced:
+    """Replays its tasks, on `workers` if there are any.
+
+    Results are added in the order of the tasks, whichever thread ran them and whenever it did.
+    """
+
+    tasks: Sequence[Task]
+    pieces: int = 1
+    with_rows: int = 0  # how many of the leaves are split into pieces
+    channels_last: bool = False
+    workers: Executor | None = None
+    is_compiled: bool = False
+
+    def add_to(self, target: Target, leaves: Sequence[Tensor], alpha: float) -> Tensor:
+        if len(self.tasks) == 1 and isinstance(self.tasks[0].chains, slice):
+            values, *gradients = self.tasks[0].replay(*leaves)
+            torch._foreach_add_(target.tensors, gradients, alpha=alpha)
+            return values
+        each = map if self.workers is None else self.workers.map
+        results = each(lambda task: self._run(task, leaves), self.tasks)
+        parts = []
+        for task, (value, *gradients) in zip(self.tasks, results, strict=True):
+            torch._foreach_add_(target.of(task.chains), gradients, alpha=alpha)
+            parts.append(value)
+        values = torch.hstack(parts)
+        return values if self.pieces == 1 else values.view(-1, self.pieces).sum(1)
+
+    def first_chain(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        results = [self._run(task, leaves) for task in self.tasks[: self.pieces]]
+        if isinstance(self.tasks[0].chains, slice):
+            return [tensor[0] for tensor in results[0]]
+        return [torch.stack(parts).sum(0) for parts in zip(*results, strict=True)]
+
+    def describe(self) -> str:
+        facts = {
+            "compiled" if self.is_compiled else "traced": True,
+            "chain by chain": isinstance(self.tasks[0].chains, int) and self.tasks[-1].chains != 0,
+            "channels last": self.channels_last,
+            f"{self.pieces} pieces": self.pieces > 1,
+            "on worker threads": self.workers is not None,
+        }
+        return ", ".join(fact for fact, holds in facts.items() if holds)
+
+    def compiled(self, replays: Sequence[Replay]) -> "Traced":
+        tasks = [replace(task, replay=new) for task, new in zip(self.tasks, replays, strict=True)]
+        return replace(self, tasks=tasks, is_compiled=True)
+
+    def _run(self, task: Task, leaves: Sequence[Tensor]) -> Sequence[Tensor]:
+        own = [leaf[task.chains] for leaf in leaves]
+        with torch.enable_grad():  # or oneDNN's LSTM keeps nothing for its backward pass
+            return task.replay(*split(own, self.with_rows, self.pieces)[task.piece])

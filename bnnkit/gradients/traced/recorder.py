@@ -1,0 +1,206 @@
+"""Run a function once, and write down the tensor operations that reach the kernels.
+
+`make_fx` does the same, but takes seconds to import and milliseconds an operation.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bnnkit.gradients.traced.costs import Cost
+from bnnkit.model.randomness import host_randomness
+
+aten = torch.ops.aten
+
+_READS_VALUES = "Python reads a tensor's value, as in a branch"
+
+
+class UntraceableError(Exception):
+    """A replay would not do what the function does."""
+
+
+class TooLongError(UntraceableError):
+    """Recording would take more time than it saves."""
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass
+class Recording:
+    """Each node's `meta` has "owner", the node that made its memory, and a tensor's "geometry"."""
+
+    graph: fx.Graph
+    arguments: list[fx.Node]
+    constants: dict[fx.Node, Tensor]  # what the function holds, such as fixed weights
+    overwritten: set[fx.Node]  # owners
+    cost: Cost
+    is_random: bool = False
+
+
+def record(
+    function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor], most_operations: float
+) -> Recording:
+    """Record `function(*arguments)`, or refuse if another call might run other operations."""
+    recorder, before = _Recorder(arguments, most_operations), host_randomness()
+    with _NoReading(), recorder:
+        results = function(*arguments)
+    if host_randomness() != before:
+        raise UntraceableError("the net draws random numbers outside torch")
+    recording = recorder.recording
+    recording.graph.output([recorder.node_of(result) for result in results])
+    return recording
+
+
+def draws_randomly(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+class _NoReading(TorchFunctionMode):
+    """These methods read values without passing the dispatcher."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in ("tolist", "numpy", "__array__", "__dlpack__"):
+            raise UntraceableError(_READS_VALUES)
+        return func(*args, **kwargs or {})
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, arguments: Sequence[Tensor], most_operations: float) -> None:
+        super().__init__()
+        self._most_operations = most_operations
+        self.recording = Recording(fx.Graph(), [], {}, set(), Cost())
+        self._nodes = WeakIdKeyDictionary()
+        self._varying: set[fx.Node] = set()
+        self._random_state = torch.get_rng_state()
+        self.recording.arguments = [self._placeholder(tensor) for tensor in arguments]
+        self._varying.update(self.recording.arguments)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else the first operation imports it, which takes seconds
+
+    def node_of(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value not in self._nodes:
+            self.recording.constants[self._placeholder(value)] = value
+        return self._nodes[value]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recording, kwargs = self.recording, kwargs or {}
+        if recording.cost.operations > self._most_operations:
+            raise TooLongError("tracing so many operations would not repay")
+        if func is aten._cudnn_rnn_flatten_weight.default:  # A replay's weights would go stale.
+            raise UntraceableError("cuDNN moves the weights of recurrent layers")
+        sources = _tensors([args, list(kwargs.values())])
+        nodes: Any = fx.node.map_aggregate((args, kwargs), self.node_of)
+        owners = {_memory(tensor): self._nodes[tensor].meta["owner"] for tensor in sources}
+        varies = any(self._nodes[tensor] in self._varying for tensor in sources)
+        varies = varies or not self._varying.isdisjoint(owners.values())
+        if func is aten.lift_fresh.default:  # from torch.tensor(), and it may be overwritten
+            func = aten.clone.default
+        result = func(*args, **kwargs)
+        if varies and _depends_on_values(func, sources, result):
+            raise UntraceableError(_READS_VALUES)
+        if not (made := _tensors([result])) and not func._schema.is_mutable:
+            return result
+        if torch.Tag.inplace_view in func.tags:
+            func = _out_of_place(func)
+        node = recording.graph.call_function(func, *nodes)
+        written = {self._nodes[t].meta["owner"] for t in _written(func, args, kwargs)}
+        recording.overwritten |= written
+        recording.is_random |= self._has_drawn(node, made)
+        recording.cost.count(func, sources, [t for t in made if _memory(t) not in owners])
+        varies = varies or draws_randomly(node)
+        if varies:
+            self._varying |= written
+        self._bind(result, node, owners, varies)
+        return result
+
+    def _placeholder(self, tensor: Tensor) -> fx.Node:
+        node = self.recording.graph.placeholder(f"given{len(self.recording.graph.nodes)}")
+        self._bind(tensor, node, {}, varies=False)
+        return node
+
+    def _bind(self, value: Any, node: fx.Node, owners: dict[int, fx.Node], varies: bool) -> None:
+        if varies:
+            self._varying.add(node)
+        if isinstance(value, Tensor):
+            self._nodes[value] = node
+            node.meta["owner"] = owners.get(_memory(value), node)
+            node.meta["geometry"] = Geometry(
+                tuple(value.shape),
+                value.stride(),
+                int(value.storage_offset()),
+                value.dtype,
+                value.device,
+            )
+        elif isinstance(value, list | tuple):
+            for index, part in enumerate(value):
+                if part is not None:
+                    item = self.recording.graph.call_function(operator.getitem, (node, index))
+                    self._bind(part, item, owners, varies)
+
+    def _has_drawn(self, node: fx.Node, made: list[Tensor]) -> bool:
+        """Attention kernels count as random even without dropout, so the generator is asked."""
+        if not draws_randomly(node):
+            return False
+        is_global = node.kwargs.get("generator") is None and all(t.is_cpu for t in made)
+        return not is_global or not torch.equal(self._random_state, torch.get_rng_state())
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+    return found
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not func._schema.is_mutable:
+        return []
+    slots = func._schema.arguments
+    given = dict(zip((slot.name for slot in slots), args, strict=False)) | kwargs
+    return _tensors([given.get(s.name) for s in slots if s.alias_info and s.alias_info.is_write])
+
+
+def _depends_on_values(func: Any, sources: list[Tensor], result: Any) -> bool:
+    """Whether Python gets to see something of the values, be it only a size."""
+    if func is aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in sources[1:])
+    if func is aten.is_same_size.default:
+        return False
+    return (
+        isinstance(result, bool | int | float | complex)
+        or torch.Tag.dynamic_output_shape in func.tags
+        or func is aten._pack_padded_sequence.default
+    )
+
+
+def _out_of_place(func: Any) -> Any:
+    """So that a node keeps its geometry: `squeeze` for `squeeze_`."""
+    overload = "int" if func is aten.transpose_.default else func._overloadname
+    twin = getattr(getattr(aten, func._opname[:-1], None), overload, None)
+    if twin is None or not twin.is_view:
+        raise UntraceableError(f"the net calls {func._opname}")
+    return twin

@@ -1,0 +1,194 @@
+"""Turn a recording into a plain function that needs neither autograd nor vmap."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from bnnkit.gradients.traced.pooling import shorten_unpooling
+from bnnkit.gradients.traced.recorder import UntraceableError, draws_randomly, record
+
+aten = torch.ops.aten
+
+Replay = Callable[..., Sequence[Tensor]]
+
+
+class Trace:
+    """`function(*buffers, *inputs)` for tensors of these very shapes and strides.
+
+    `buffers` are only ever updated in place, so their views are taken once, as is all that
+    follows from constants alone. A replay changes neither the buffers nor the inputs.
+
+    Attributes:
+        graph: The rest, as a function of `held(buffers)` and the inputs.
+    """
+
+    def __init__(
+        self,
+        function: Replay,
+        buffers: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        most_operations: float = math.inf,
+    ) -> None:
+        recording = record(
+            function, [*buffers, *(tensor.clone() for tensor in inputs)], most_operations
+        )
+        self.cost, self.is_random = recording.cost, recording.is_random
+        self._overwritten = recording.overwritten
+        self._buffers = recording.arguments[: len(buffers)]
+        self._constants = {node: value.detach() for node, value in recording.constants.items()}
+        if not recording.overwritten.isdisjoint([*recording.arguments, *self._constants]):
+            raise UntraceableError("the net changes its own weights or buffers")
+        _drop_copies(recording.graph, recording.overwritten)
+        recording.graph.eliminate_dead_code()
+        self._once = self._hoistable(recording.graph, recording.overwritten)
+        self._held = [n for n in self._once if any(user not in self._once for user in n.users)]
+        self._held = [n for n in self._held if "geometry" in n.meta]
+        self._inputs = recording.arguments[len(buffers) :]
+        self.graph = self._remainder(recording.graph)
+
+    def held(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        known: dict[fx.Node, Any] = dict(zip(self._buffers, buffers, strict=True)) | self._constants
+        for node in self._once:
+            if node not in known:
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+                known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return [known[node] for node in self._held]
+
+    def bind(self, buffers: Sequence[Tensor]) -> Replay:
+        """A function of the inputs. Any number of threads may call it at once."""
+        return functools.partial(self._forward, *self.held(buffers))
+
+    @functools.cached_property
+    def _forward(self) -> Replay:
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self.graph, {}))
+        _merge_views(graph)
+        graph.eliminate_dead_code()
+        shorten_unpooling(graph, self._overwritten)
+        _reuse_memory(graph)
+        _call_directly(graph)
+        code = graph.python_code("self")
+        scope = dict(code.globals)
+        exec(code.src, scope)  # as GraphModule does, which also keeps each source for ever
+        return functools.partial(scope["forward"], None)
+
+    def _hoistable(self, graph: fx.Graph, overwritten: set[fx.Node]) -> dict[fx.Node, None]:
+        """The nodes that need computing only once, in order."""
+        once = dict.fromkeys([*self._buffers, *self._constants])
+        fixed = set(self._constants)
+        for node in graph.nodes:
+            if node.op != "call_function" or any(n not in once for n in node.all_input_nodes):
+                continue
+            parts = [node] if "geometry" in node.meta else list(node.users)
+            owners = {part.meta.get("owner") for part in parts}
+            if draws_randomly(node) or not parts or not overwritten.isdisjoint(owners):
+                continue
+            if fixed.issuperset(node.all_input_nodes):
+                fixed.add(node)
+                once[node] = None
+            elif owners.issubset(self._buffers):
+                once[node] = None
+        return once
+
+    def _remainder(self, whole: fx.Graph) -> fx.Graph:
+        graph, twins = fx.Graph(), {}
+        for index, node in enumerate([*self._held, *self._inputs]):
+            twins[node] = graph.placeholder(f"given{index}")
+            twins[node].meta = dict(node.meta)
+        for node in whole.nodes:
+            if node.op != "placeholder" and node not in self._once:
+                twins[node] = graph.node_copy(node, twins.__getitem__)
+        return graph
+
+
+def _drop_copies(graph: fx.Graph, overwritten: set[fx.Node]) -> None:
+    """Those where nothing writes to either side."""
+    sources: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        if node.meta.get("owner") in sources:
+            node.meta["owner"] = sources[node.meta["owner"]]
+        elif node.target is aten.clone.default:
+            source = node.all_input_nodes[0]
+            is_same = source.meta["geometry"] == node.meta["geometry"]
+            if is_same and overwritten.isdisjoint([node, source.meta["owner"]]):
+                node.replace_all_uses_with(source)
+                sources[node] = source.meta["owner"]
+
+
+def _merge_views(graph: fx.Graph) -> None:
+    """Replace each series of views by one call, or by none if it ends where it began."""
+    origins: dict[fx.Node, fx.Node] = {}
+    for node in list(graph.nodes):
+        if getattr(node.target, "_opname", None) not in _VIEWS or "geometry" not in node.meta:
+            continue
+        source = node.all_input_nodes[0]
+        origin = origins.get(source, source)
+        old, new = origin.meta["geometry"], node.meta["geometry"]
+        if new == old:
+            node.replace_all_uses_with(origin)
+        elif (new.offset, new.dtype) == (old.offset, old.dtype):
+            origins[node] = origin
+            node.target = aten.as_strided.default
+            node.args, node.kwargs = (origin, new.shape, new.strides), {}
+
+
+def _reuse_memory(graph: fx.Graph) -> None:
+    """Let an operation overwrite its first argument, if nothing reads that memory afterwards."""
+    owners: dict[fx.Node, fx.Node] = {}
+    last_reader: dict[Any, fx.Node] = {}
+    for node in graph.nodes:
+        owners[node] = node.meta.get("owner", node)
+        last_reader |= dict.fromkeys((owners[n] for n in node.all_input_nodes), node)
+    given = {owners[node] for node in graph.find_nodes(op="placeholder")}
+    for node in graph.nodes:
+        if node.target not in _IN_PLACE:
+            continue
+        first, *others = node.all_input_nodes
+        owner, geometry = owners[first], node.meta["geometry"]
+        is_free = last_reader[owner] is node and owner not in given
+        if not is_free or first is not node.args[0] or first.meta["geometry"] != geometry:
+            continue
+        if all(owners[other] is not owner for other in others):
+            node.target = _IN_PLACE[node.target]
+            if node.target is aten.threshold_backward.grad_input:
+                node.kwargs = {"grad_input": first}
+
+
+def _call_directly(graph: fx.Graph) -> None:
+    """Torch's own Python functions are dispatched about twice as fast as `torch.ops`."""
+    for node in graph.nodes:
+        if node.op != "call_function" or node.target is operator.getitem:
+            continue
+        name = node.target._opname
+        if name in _METHODS and isinstance(node.args[0], fx.Node):
+            node.op, node.target = "call_method", name
+        elif name in _FUNCTIONS:
+            node.target = getattr(torch, name)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_IN_PLACE = {
+    aten.relu.default: aten.relu_.default,
+    aten.tanh.default: aten.tanh_.default,
+    aten.add.Tensor: aten.add_.Tensor,
+    aten.mul.Tensor: aten.mul_.Tensor,
+    aten.threshold_backward.default: aten.threshold_backward.grad_input,
+}
+_VIEWS = _names(
+    "view _unsafe_view t transpose permute expand squeeze unsqueeze detach alias select slice"
+)
+_METHODS = _names(
+    "add sub mul div neg exp log tanh relu sigmoid pow sqrt rsqrt sum mean bmm mm addmm gather "
+    "add_ mul_ div_ relu_ tanh_ sigmoid_ scatter_add clone select as_strided"
+)
+_FUNCTIONS = _names(
+    "cat stack _softmax _log_softmax native_layer_norm native_batch_norm convolution"
+)

@@ -1,0 +1,161 @@
+"""The curvature by the whitened weights, as independent blocks in their eigenbases."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bnnkit.laplace.jacobians import HeadJacobian, Jacobian, gram
+from bnnkit.laplace.linearisation import Local, Plan
+
+
+class Block(NamedTuple):
+    """H = (left ⊗ right) diag(eigenvalues) (left ⊗ right)', for each group of a site.
+
+    A diagonal block has no bases. The full matrix is one block over all sites, with in = 1.
+    """
+
+    eigenvalues: Tensor  # [groups, out, in], float64
+    left: Tensor | None = None  # [groups, out, out]
+    right: Tensor | None = None  # [groups, in, in]
+
+    def from_eigenbasis(self, values: Tensor) -> Tensor:
+        """[..., size] to [..., size]."""
+        if self.left is None or self.right is None:
+            return values
+        matrices = values.to(self.left).unflatten(-1, self.eigenvalues.shape)
+        return (self.left @ matrices @ self.right.mT).flatten(-3).to(values)
+
+    def to_eigenbasis(self, values: Tensor) -> Tensor:
+        if self.left is None or self.right is None:
+            return values
+        return Block(self.eigenvalues, self.left.mT, self.right.mT).from_eigenbasis(values)
+
+    def variances(self, precision: float) -> Tensor:
+        return (self.eigenvalues + precision).reciprocal()
+
+
+class Curvature:
+    """Sums Σ J'ΛJ over runs of rows, in float64."""
+
+    def __init__(self, plan: Plan) -> None:
+        factored = [plan.structure == "kron" and name in plan.factored for name in plan.sites]
+        self._is_factored = [True] if plan.structure == "full" else factored
+        self._sums: list[list[Tensor]] = []
+        self._positions = [0] * len(self._is_factored)
+
+    def add(self, local: Local) -> None:
+        output_grams: dict[int, Tensor] = {}  # A layer's weight and bias often have the same.
+        for place, jacobian in enumerate(local.jacobians):
+            if self._is_factored[place]:
+                if id(jacobian.grads) not in output_grams:
+                    output_grams[id(jacobian.grads)] = jacobian.output_gram()
+                terms = [output_grams[id(jacobian.grads)], gram(jacobian.inputs)]
+            else:
+                terms = [jacobian.squares()]
+            if place == len(self._sums):
+                self._sums.append([torch.zeros_like(t, dtype=torch.float64) for t in terms])
+            for total, term in zip(self._sums[place], terms, strict=True):
+                total.add_(term)
+            self._positions[place] += jacobian.inputs.shape[:2].numel()
+
+    def blocks(self, dtype: torch.dtype) -> list[Block]:
+        if not all(total.isfinite().all() for sums in self._sums for total in sums):
+            raise ValueError(
+                "The curvature is not finite: on some training row, the net's outputs or their "
+                "derivatives overflow. Check that the inputs are scaled as they were in training."
+            )
+        blocks, previous = [], None
+        for sums, positions in zip(self._sums, self._positions, strict=True):
+            if len(sums) == 1:
+                blocks.append(Block(sums[0]))
+                continue
+            if previous is None or not torch.equal(previous, sums[0]):
+                previous, (of_outputs, left) = sums[0], _eigenpairs(sums[0], dtype)
+            of_inputs, right = _eigenpairs(sums[1] / positions, dtype)
+            blocks.append(Block(of_outputs.unsqueeze(2) * of_inputs.unsqueeze(1), left, right))
+        return blocks
+
+
+class Spread(NamedTuple):
+    """The covariance of each run of outputs, basis diag(variances) basis'."""
+
+    variances: Tensor  # [runs, width]
+    basis: Tensor | None  # [runs, width, width], one for all runs, or None for the identity
+
+    def marginal(self) -> Tensor:
+        if self.basis is None:
+            return self.variances
+        return (self.variances.unsqueeze(1) @ self.basis.square().mT).squeeze(1)
+
+    def covariance(self) -> Tensor:
+        if self.basis is None:
+            return self.variances.diag_embed()
+        return (self.basis * self.variances.unsqueeze(1)) @ self.basis.mT
+
+    def deviations(self, normals: Tensor) -> Tensor:
+        """[draws, width] to [draws, runs, width], by the one square root that is symmetric."""
+        scale = self.variances.sqrt().unsqueeze(1)
+        if self.basis is None:
+            return (normals * scale).transpose(0, 1)
+        return ((normals @ self.basis * scale) @ self.basis.mT).transpose(0, 1)
+
+
+def spread_of(local: Local, blocks: Sequence[Block], plan: Plan) -> Callable[[float], Spread]:
+    """J Cov J' as a function of the prior precision, with all that is free of it done once."""
+    terms = [_projected(j, block) for j, block in zip(local.jacobians, blocks, strict=True)]
+
+    def spread(precision: float) -> Spread:
+        total = sum(
+            _covariance(*term, block.variances(precision), plan.width)
+            for term, block in zip(terms, blocks, strict=True)
+        )
+        assert isinstance(total, Tensor)
+        if plan.is_head:  # Its weight and bias share their basis.
+            return Spread(total, None if blocks[0].left is None else blocks[0].left[0])
+        is_finite = total.isfinite().flatten(1).all(1, keepdim=True)
+        variances, basis = _eigenpairs(total.where(is_finite.unsqueeze(2), 0), local.outputs.dtype)
+        return Spread(variances.where(is_finite, torch.nan).to(basis), basis)
+
+    return spread
+
+
+def _projected(
+    jacobian: Jacobian | HeadJacobian, block: Block
+) -> tuple[Tensor | None, Tensor | None]:
+    """In the block's eigenbasis: derivatives as [rows, outputs, n], and squared inputs.
+
+    The first is None for the identity. The second is None where it is folded into the first.
+    """
+    inputs = _rotated(jacobian.inputs, block.right)
+    if isinstance(jacobian, HeadJacobian):
+        return None, inputs.flatten(0, 1).square()
+    rotated = Jacobian(_rotated(jacobian.grads, block.left), inputs)
+    if rotated.is_shared:
+        return rotated.dense().transpose(0, 1), None
+    return rotated.grads.flatten(2).transpose(0, 1), inputs.squeeze(1).square()
+
+
+def _covariance(
+    grads: Tensor | None, squares: Tensor | None, variances: Tensor, width: int
+) -> Tensor:
+    if squares is None:
+        weights = variances.view(1, -1)
+    else:
+        weights = torch.einsum("bgi,goi->bgo", squares, variances.to(squares)).flatten(1)
+    if grads is None:
+        return weights
+    runs = grads.unflatten(1, (-1, width))
+    return ((runs * weights.to(runs)[:, None, None]) @ runs.mT).flatten(0, 1).double()
+
+
+def _rotated(vectors: Tensor, basis: Tensor | None) -> Tensor:
+    if basis is None:
+        return vectors
+    return torch.einsum("...gn,gnm->...gm", vectors.to(basis), basis)
+
+
+def _eigenpairs(matrices: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(matrices)
+    return values.clamp(min=0), vectors.to(dtype).contiguous()

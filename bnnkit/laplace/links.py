@@ -1,0 +1,149 @@
+"""From Gaussian outputs to predictions."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.special import ndtri
+
+from bnnkit.laplace.blocks import Spread
+from bnnkit.likelihoods import Gaussian
+from bnnkit.likelihoods.classification import Classification
+from bnnkit.memory import require_memory
+from bnnkit.metrics.mixture import GaussianMixture, check_level
+from bnnkit.model.bnn import BNN
+from bnnkit.posterior.base import make_prediction
+from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction
+
+MOST_KEPT_DRAWS = 2**26  # numbers. Beyond it, a prediction of classes keeps only their summary.
+
+Pieces = Iterable[tuple[Tensor, Spread]]
+
+
+class GaussianPrediction(RegressionPrediction):
+    """One Gaussian per value. Scores and intervals are exact, whatever the number of draws."""
+
+    def __init__(
+        self, draws: Tensor, noise: Tensor, mean: Tensor, sd: Tensor, **labels: Any
+    ) -> None:
+        super().__init__(draws, noise, **labels)
+        self.mixture = GaussianMixture(mean.unsqueeze(0), sd.hypot(noise).unsqueeze(0))
+        self._function = mean, sd
+
+    def interval(self, level: float = 0.9, noise: bool = True) -> tuple[Tensor, Tensor]:
+        if noise:
+            return super().interval(level)
+        mean, sd = self._function
+        reach = -sd * float(ndtri(torch.tensor((1 - check_level(level)) / 2, dtype=torch.float64)))
+        return mean - reach, mean + reach
+
+
+class SummarisedPrediction(ClassPrediction):
+    """Its one draw is the log of the mean probabilities. The entropy is still split."""
+
+    def __init__(self, log_probs: Tensor, aleatoric: Tensor, **labels: Any) -> None:
+        super().__init__(log_probs.unsqueeze(0), lambda draws: draws, **labels)
+        self._aleatoric, self._epistemic = aleatoric, self.entropy - aleatoric
+
+
+def default_draws(width: int) -> int:
+    """Fewer for very many classes, where each draw costs the square of their number."""
+    return 100 if width <= 256 else 32
+
+
+def shared_normals(
+    count: int, width: int, generator: torch.Generator, dtype: torch.dtype
+) -> Tensor:
+    """[count, width] stand-ins for standard normals, with far less Monte-Carlo error.
+
+    They come in mirrored pairs, each column holds evenly spaced quantiles, and if there are enough
+    of them their covariance is exactly the identity.
+    """
+    pairs = (count + 1) // 2
+    ranks, signs = torch.rand(2, pairs, width, generator=generator, device=generator.device)
+    half = ndtri(0.5 + (ranks.argsort(0).double() + 0.5) / (2 * pairs)).copysign(signs - 0.5)
+    half = half / half.square().mean(0).sqrt()
+    if pairs >= 4 * width:
+        values, vectors = torch.linalg.eigh(half.T @ half / pairs)
+        half = half @ (vectors * values.rsqrt()) @ vectors.T
+    return torch.cat([half, -half])[:count].to(dtype)
+
+
+def draws_of(outputs: Tensor, spread: Spread, normals: Tensor) -> Tensor:
+    """[draws, *outputs.shape]. Every row gets the same normals, so its batch does not matter."""
+    return outputs + spread.deviations(normals).reshape(-1, *outputs.shape)
+
+
+def probit_of(outputs: Tensor, spread: Spread) -> Tensor:
+    """Logits whose softmax approximates the mean of the softmax, as [1, *outputs.shape]."""
+    variance = spread.marginal().view(outputs.shape)
+    return (outputs / (1 + math.pi / 8 * variance).sqrt()).unsqueeze(0)
+
+
+def predict(
+    bnn: BNN,
+    pieces: Pieces,
+    rows: int,
+    normals: Tensor | None,
+    logit_scale: float,
+    log_noise: Tensor | None,
+    index: Any,
+) -> Prediction:
+    """Without `normals`, by the probit link. The likelihood of `bnn` must take logits."""
+    likelihood, names = bnn.likelihood, bnn.schema.names
+    is_classes = isinstance(likelihood, Classification)
+    results: list[Tensor] = []
+    start, summarise = 0, False
+    for outputs, spread in pieces:
+        _check_finite(outputs, spread, start)
+        draws = (
+            probit_of(outputs, spread) if normals is None else draws_of(outputs, spread, normals)
+        )
+        parts = [draws.mul_(logit_scale)]
+        summarise = is_classes and len(draws) > 1 and rows * draws[:, 0].numel() > MOST_KEPT_DRAWS
+        if summarise:
+            piece = make_prediction(bnn, draws.cpu(), None, None)
+            parts = [piece.log_probs.unsqueeze(0), piece.aleatoric.unsqueeze(0)]
+        elif isinstance(likelihood, Gaussian):
+            parts += [outputs.unsqueeze(0), spread.marginal().sqrt().view(1, *outputs.shape)]
+        results = results or _claimed(parts, rows)
+        for result, part in zip(results, parts, strict=True):
+            result[:, start : start + len(outputs)] = part
+        start += len(outputs)
+
+    if summarise:
+        return SummarisedPrediction(results[0][0], results[1][0], classes=names, index=index)
+    if isinstance(likelihood, Gaussian):
+        draws, noise = likelihood.moments(
+            results[0], None if log_noise is None else log_noise.cpu()
+        )
+        mean = likelihood.moments(results[1][0], noise)[0]
+        sd = results[2][0] * mean.new_tensor(likelihood.scaling.std)
+        return GaussianPrediction(draws, noise, mean, sd, columns=names, index=index)
+    prediction = make_prediction(bnn, results[0], None, index)
+    if isinstance(prediction, ClassPrediction):
+        prediction.split = normals is not None
+    return prediction
+
+
+def _claimed(parts: Sequence[Tensor], rows: int) -> list[Tensor]:
+    require_memory(
+        rows * sum(part[:, 0].numel() * part.element_size() for part in parts),
+        torch.device("cpu"),
+        f"{len(parts[0]):,} draws for {rows:,} rows of {parts[0][0, 0].numel():,} outputs",
+        "Ask for fewer draws, or predict fewer rows at a time.",
+    )
+    return [part.new_empty((len(part), rows, *part.shape[2:]), device="cpu") for part in parts]
+
+
+def _check_finite(outputs: Tensor, spread: Spread, first_row: int) -> None:
+    # -inf is a class that is ruled out.
+    is_sound = (outputs < math.inf).flatten() & spread.variances.isfinite().flatten()
+    if not is_sound.all():
+        row = first_row + int((~is_sound).nonzero()[0]) // outputs[0].numel()
+        raise ValueError(
+            f"The net's output or its variance is not finite for row {row}. Check that this row "
+            "is scaled like the training data."
+        )

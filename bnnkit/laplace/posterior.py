@@ -1,0 +1,227 @@
+"""The result of `laplace`: a posterior and a Pyro guide."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from bnnkit.checks import listed
+from bnnkit.data.inputs import Inputs, as_inputs, check_inputs_finite, count_rows, in_pieces
+from bnnkit.files import nest, unnest
+from bnnkit.laplace import links
+from bnnkit.laplace.blocks import Block, spread_of
+from bnnkit.laplace.fisher import on_logits
+from bnnkit.laplace.linearisation import CentredNet, Linearisation, Plan
+from bnnkit.layout import Layout
+from bnnkit.likelihoods.classification import Classification
+from bnnkit.memory import require_memory
+from bnnkit.model.bnn import BNN, NOISE
+from bnnkit.posterior.base import Draw, Posterior
+from bnnkit.posterior.prediction import Prediction
+
+_STRUCTURES = {"diag": "diagonal", "kron": "Kronecker-factored", "full": "full"}
+_TUNINGS = {
+    "marglik": "tuned by marginal likelihood",
+    "validation": "tuned on validation data",
+    None: "not tuned",
+}
+
+
+class Laplace(Posterior):
+    """A Gaussian around trained weights, as `bk.guides.laplace` returns it.
+
+    `predict` linearises the net. `sample`, `to_module` and the Pyro guide give weights, which
+    often fit badly when they are run through the net itself, unless only the last layer is random.
+
+    Attributes:
+        log_evidence: The Laplace estimate of log p(y | x), under the tuned prior and noise.
+        precision_factor: What tuning multiplied the precision of the model's prior by.
+        logit_scale: What `predict` multiplies a classifier's logits by. Below 1 only by `adjust`.
+    """
+
+    kind = "laplace"
+    single_fit = (
+        "A Laplace approximation is one Gaussian around one set of trained weights, so there are "
+        "no chains to compare. Judge it by its scores on held-out data."
+    )
+
+    def __init__(
+        self,
+        linear: Linearisation,
+        blocks: Sequence[Block],
+        settings: Mapping[str, Any],
+        *,
+        precision_factor: float,
+        logit_scale: float,
+        log_evidence: float,
+    ) -> None:
+        super().__init__(linear.net.bnn, "Laplace", settings)
+        self.precision_factor = precision_factor
+        self.logit_scale = logit_scale
+        self.log_evidence = log_evidence
+        self.default_draws = links.default_draws(linear.plan.width)
+        self._linear = linear
+        self._blocks = list(blocks)
+        self._centre = linear.net.centre
+        self._layout = Layout({name: self.bnn.sites[name].shape for name in linear.plan.sites})
+
+    @property
+    def model(self) -> BNN:
+        """The Pyro model that this is a guide for."""
+        return self.bnn
+
+    @property
+    def prior_precision(self) -> dict[str, float]:
+        """1 / std² of the prior after tuning, for each site of the subset."""
+        sites = self.bnn.sites
+        return {name: self.precision_factor / sites[name].std ** 2 for name in self._layout.shapes}
+
+    @property
+    def mean(self) -> dict[str, Tensor]:
+        """The centre at every site, with any inferred noise."""
+        return {name: value.clone() for name, value in self._centre.weights.items()}
+
+    def __call__(
+        self, x: Any = None, y: Any = None, *, num_data: int | None = None
+    ) -> dict[str, Tensor]:
+        """The Pyro guide. Sites outside the subset are point masses.
+
+        Examples:
+            >>> pyro.infer.Predictive(guide.model, guide=guide, num_samples=100)(x_test)
+        """
+        scales = self._scales()
+        latent = pyro.sample(
+            "_laplace_latent",
+            dist.Normal(torch.zeros_like(scales), scales).to_event(1),
+            infer={"is_auxiliary": True},
+        )
+        values = {}
+        for name, value in self._weights_at(latent).items():
+            whitening = self._linear.whitening.get(name)
+            log_density = -whitening.log_determinant if whitening else 0.0
+            law = dist.Delta(value, log_density, event_dim=len(self.bnn.sites[name].shape))
+            values[name] = pyro.sample(name, law)
+        return values
+
+    @torch.no_grad()
+    def output_moments(self, x: Any) -> tuple[Tensor, Tensor]:
+        """The mean [N, ..., C] and covariance [N, ..., C, C] of the linearised net's outputs.
+
+        They are logits for a classifier, and z-scores with `standardize=`. Neither the noise
+        nor `logit_scale` is included.
+
+        Examples:
+            >>> logits, covariance = posterior.output_moments(x_test)
+        """
+        inputs = as_inputs(x, self.bnn.schema.columns)
+        check_inputs_finite(inputs)
+        means: list[Tensor] = []
+        covariances = []
+        for outputs, spread in self._pieces(inputs):
+            width = spread.variances.shape[1]
+            if not means:
+                require_memory(
+                    2 * count_rows(inputs) * outputs[0].numel() * width * outputs.element_size(),
+                    torch.device("cpu"),
+                    f"{width:,} by {width:,} covariances for {count_rows(inputs):,} rows",
+                    "Pass fewer rows, or use predict.",
+                )
+            means.append(outputs.reshape(len(outputs), *outputs.shape[1:-1], width).cpu())
+            covariances.append(spread.covariance().view(*means[-1].shape, width).cpu())
+        return torch.cat(means), torch.cat(covariances)
+
+    def describe(self) -> list[str]:
+        plan, centre = self._linear.plan, self._centre.weights
+        facts = [
+            f"{_STRUCTURES[plan.structure]} curvature over {self._layout.size:,} weights: "
+            f"{listed(plan.sites, 12)}"
+        ]
+        diagonal = [name for name in plan.sites if name not in plan.factored]
+        if plan.structure == "kron" and diagonal:
+            facts.append(f"diagonal, for want of Kronecker factors: {listed(diagonal, 1000)}")
+        if points := [name for name in centre if name not in (*plan.sites, NOISE)]:
+            facts.append(f"point estimates: {listed(points, 12)}")
+        tuning = _TUNINGS[self.settings["tune"]] + (
+            " and adjusted" if self.settings["adjust"] else ""
+        )
+        facts.append(f"prior precision {self.precision_factor:.3g} times the model's, {tuning}")
+        if self.logit_scale != 1:
+            facts.append(f"logits scaled by {self.logit_scale:.3g}, for the expected overfitting")
+        if NOISE in centre:
+            sds = ", ".join(f"{sd:.3g}" for sd in centre[NOISE].exp().tolist()[:12])
+            facts.append(f"estimated noise sd {sds}")
+        return [*facts, f"log evidence {self.log_evidence:,.2f}"]
+
+    @classmethod
+    def restore(
+        cls,
+        bnn: BNN,
+        method: str,
+        settings: dict[str, Any],
+        tensors: dict[str, Tensor],
+        state: dict[str, Any],
+    ) -> Self:
+        weights = unnest("centre", tensors)
+        centre = Draw({name: weights[name] for name in bnn.sites}, unnest("statistics", tensors))
+        return cls(
+            Linearisation(CentredNet(bnn, centre), Plan(**state["plan"])),
+            [Block(**unnest(f"blocks/{place}", tensors)) for place in range(state["blocks"])],
+            settings,
+            precision_factor=state["precision_factor"],
+            logit_scale=state["logit_scale"],
+            log_evidence=state["log_evidence"],
+        )
+
+    def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors = nest("centre", self._centre.weights)
+        tensors |= nest("statistics", self._centre.statistics or {})
+        for place, block in enumerate(self._blocks):
+            parts = {name: part for name, part in block._asdict().items() if part is not None}
+            tensors |= nest(f"blocks/{place}", parts)
+        return tensors, {
+            "plan": dataclasses.asdict(self._linear.plan),
+            "blocks": len(self._blocks),
+            "precision_factor": self.precision_factor,
+            "logit_scale": self.logit_scale,
+            "log_evidence": self.log_evidence,
+        }
+
+    def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
+        bnn, normals = self.bnn, None
+        if self.settings["link"] == "mc" or not isinstance(bnn.likelihood, Classification):
+            normals = links.shared_normals(count, self._linear.plan.width, generator, bnn.dtype)
+        model = BNN(bnn.network, bnn.sites, on_logits(bnn.likelihood), bnn.schema)
+        log_noise = self._centre.weights.get(NOISE)
+        pieces = self._pieces(x)
+        return links.predict(
+            model, pieces, count_rows(x), normals, self.logit_scale, log_noise, index
+        )
+
+    def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
+        scales = self._scales()
+        for _ in range(count):
+            latent = scales * torch.empty_like(scales).normal_(generator=generator)
+            yield Draw(self._weights_at(latent), self._centre.statistics)
+
+    def _pieces(self, x: Inputs) -> links.Pieces:
+        convert = self.bnn.conversion(x)
+        for local, _ in self._linear.pieces((convert(piece), None) for _, piece in in_pieces(x)):
+            spread = spread_of(local, self._blocks, self._linear.plan)
+            yield local.outputs, spread(self.precision_factor)
+
+    def _scales(self) -> Tensor:
+        """The posterior sd along each eigenvector."""
+        variances = [block.variances(self.precision_factor).flatten() for block in self._blocks]
+        return torch.cat(variances).sqrt().to(self.bnn.dtype)
+
+    def _weights_at(self, latent: Tensor) -> dict[str, Tensor]:
+        parts = latent.split([block.eigenvalues.numel() for block in self._blocks], dim=-1)
+        whitened = [b.from_eigenbasis(part) for b, part in zip(self._blocks, parts, strict=True)]
+        weights = dict(self._centre.weights)
+        for name, z in self._layout.views(torch.cat(whitened, dim=-1)).items():
+            weights[name] = weights[name] + self._linear.whitening[name].to_weights(z)
+        return weights

@@ -1,0 +1,139 @@
+"""The prior precision and noise by their predictions: on validation rows, or on training rows."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnnkit.data.batches import Minibatches
+from bnnkit.laplace import links
+from bnnkit.laplace.blocks import Spread, spread_of
+from bnnkit.laplace.evidence import Evidence
+from bnnkit.laplace.fisher import on_logits
+from bnnkit.laplace.linearisation import Linearisation, Local
+from bnnkit.laplace.survey import Survey
+from bnnkit.likelihoods import Gaussian
+from bnnkit.likelihoods.classification import Classification
+from bnnkit.metrics.probabilities import entropy_of
+
+# Both are factors on the precision that maximises the evidence.
+_VALIDATION_GRID = [10 ** (exponent / 4) for exponent in range(-12, 25)]
+_ADJUSTMENT_GRID = [10.0**exponent for exponent in range(7)]
+_DRAWS = 32
+_LEAST_SHARE = 0.25  # of the optimism: the entropy that even an underconfident net may gain
+_LEAST_LOGIT_SCALE = 0.25
+
+
+class Tuned(NamedTuple):
+    precision: float
+    noise: float = 1.0  # a factor on the survey's
+    logit_scale: float = 1.0
+
+
+def by_validation(linear: Linearisation, found: Survey, batches: Minibatches, link: str) -> Tuned:
+    """The least NLL. Inferred noise scales the whole variance, so its best value is explicit."""
+    likelihood, sample = on_logits(linear.net.bnn.likelihood), _sampler(linear, link)
+    precision, noise = found.evidence.best()
+    centre = precision * noise**2 if found.evidence.distance else 1.0
+    ratios = [centre * factor for factor in _VALIDATION_GRID]
+
+    def scores(outputs: Tensor, spread: Spread, y: Tensor) -> Tensor:
+        """The NLL without its term in the squared residuals, and twice that term."""
+        if isinstance(likelihood, Gaussian):
+            mean, sd = likelihood.moments(outputs.double(), found.log_noise)
+            variance = (
+                spread.marginal().view_as(mean) * mean.new_tensor(likelihood.scaling.std) ** 2
+            )
+            variance = variance + sd**2
+            return torch.stack([variance.log().sum() / 2, ((y - mean) ** 2 / variance).sum()])
+        draws = sample(outputs, spread)
+        terms = torch.vmap(lambda draw: likelihood.log_prob(draw, y, None))(draws)
+        nll = -terms.double().logsumexp(0).sum()
+        return torch.stack([nll, torch.zeros_like(nll)])
+
+    totals, count = torch.zeros((), device=linear.net.bnn.device), 0
+    for local, y in linear.pieces(batches.in_order()):
+        spread = spread_of(local, found.blocks, linear.plan)
+        totals = totals + torch.stack([scores(local.outputs, spread(r), y) for r in ratios])
+        count += y.numel()
+    rest, squares = totals.cpu().unbind(1)
+    variances = torch.ones_like(rest)
+    if found.log_noise is not None:
+        variances = (squares / count).clamp(min=1e-12)
+    nll = rest + (count * variances.log() + squares / variances) / 2
+    best = int(nll.nan_to_num(math.inf).argmin())
+    return Tuned(ratios[best] / float(variances[best]), math.sqrt(variances[best]))
+
+
+def adjusted(linear: Linearisation, found: Survey, batches: Minibatches, link: str) -> Tuned:
+    """The evidence's choice for a classifier, corrected where its quadratic model fails.
+
+    A calibrated predictor's entropy equals its NLL on new rows, which Akaike's argument puts at
+    the training NLL plus `_optimism`. A net that separates its training rows has
+    next to no curvature, and the evidence gives it far more entropy than that: the precision is
+    raised. A net that overfits noisy labels gets too little at any precision: its logits shrink.
+    """
+    from scipy.optimize import brentq
+
+    likelihood, sample = on_logits(linear.net.bnn.likelihood), _sampler(linear, link)
+    assert isinstance(likelihood, Classification)
+    evidence, probes = found.evidence, found.probes
+    precision = evidence.best()[0]
+
+    def entropy(draws: Tensor) -> Tensor:
+        log_probs = likelihood.log_probs(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
+        return entropy_of(log_probs.logsumexp(0).double() - math.log(len(draws))).sum()
+
+    pieces: Iterable[tuple[Local, Tensor]] = probes.pieces or linear.pieces(
+        batches.rows.read(probes.rows.split(batches.batch_size))
+    )
+    totals, widest = torch.zeros((), device=probes.y.device), []
+    for local, _ in pieces:
+        spread = spread_of(local, found.blocks, linear.plan)
+        each = [sample(local.outputs, spread(precision * factor)) for factor in _ADJUSTMENT_GRID]
+        totals = totals + torch.stack([entropy(d) for d in (local.outputs.unsqueeze(0), *each)])
+        widest.append(each[0])
+    own, *entropies = (totals / len(probes.y)).tolist()
+    gains = np.array(entropies) - own
+
+    optimism = _optimism(evidence, precision)
+    underconfidence = max(0.0, (found.entropy + evidence.log_likelihood) / evidence.count)
+    wanted = optimism - underconfidence
+    if gains[0] > (allowed := max(wanted, _LEAST_SHARE * optimism)):
+        log_gains = np.minimum.accumulate(np.log(gains.clip(1e-300)))
+        log_factor = np.interp(
+            -math.log(max(allowed, 1e-300)), -log_gains, np.log(_ADJUSTMENT_GRID)
+        )
+        return Tuned(precision * math.exp(log_factor))
+    if gains[0] >= wanted - 1e-6:
+        return Tuned(precision)
+
+    def excess(scale: float) -> float:
+        return float(sum(entropy(scale * draws) for draws in widest)) / len(probes.y) - own - wanted
+
+    if excess(_LEAST_LOGIT_SCALE) <= 0:  # Only a net that is near uniform already gets here.
+        return Tuned(precision)
+    return Tuned(precision, logit_scale=brentq(excess, _LEAST_LOGIT_SCALE, 1.0, xtol=1e-4))
+
+
+def _optimism(evidence: Evidence, precision: float) -> float:
+    """γ / (N - γ) for γ effective weights: by how much the NLL of a new row should be higher.
+
+    The formula needs more targets than weights. Larger nets overfit less than it says.
+    """
+    trust = min(1.0, max(_LEAST_SHARE, evidence.count / 2 / len(evidence.eigenvalues)))
+    used = min(trust * evidence.effective_weights(precision), evidence.count / 2)
+    return used / (evidence.count - used)
+
+
+def _sampler(linear: Linearisation, link: str) -> Callable[[Tensor, Spread], Tensor]:
+    """Draws of the outputs, the same on each call and in each fit."""
+    bnn = linear.net.bnn
+    if link == "probit" and isinstance(bnn.likelihood, Classification):
+        return links.probit_of
+    generator = torch.Generator().manual_seed(0)
+    normals = links.shared_normals(_DRAWS, linear.plan.width, generator, bnn.dtype).to(bnn.device)
+    return lambda outputs, spread: links.draws_of(outputs, spread, normals)

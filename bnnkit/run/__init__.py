@@ -1,0 +1,1 @@
+"""What all methods share: their options, and the life of a run."""

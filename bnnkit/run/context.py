@@ -1,0 +1,159 @@
+"""The options that all methods share, checked and turned into the setting of one run."""
+
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from bnnkit.checks import check_choice, check_count
+from bnnkit.data.batches import Augment, Minibatches
+from bnnkit.layout import Layout
+from bnnkit.model.binding import bind
+from bnnkit.model.bnn import BNN, check_bnn
+from bnnkit.model.gains import gain_names, with_gains
+from bnnkit.model.layers import CONVOLUTIONS
+from bnnkit.model.network import Weights
+from bnnkit.run.notes import one_note
+from bnnkit.runtime import (
+    Device,
+    choose_device,
+    choose_seed,
+    seeded,
+    threads,
+    worker_threads,
+)
+
+BatchSize = int | Literal["auto"] | None
+Compile = bool | Literal["auto"]
+Precision = Literal["fp32", "bf16"]
+
+_BATCH_SIZE = 128
+_STATISTICS_BATCHES = 50
+# Below this many multiplications a batch, waking threads costs more than they save.
+WORK_FOR_THREADS = 5e6
+
+
+@dataclass(frozen=True)
+class Run:
+    bnn: BNN  # adapted to the data, and on the run's device
+    layout: Layout  # of the model's sites
+    batches: Minibatches
+    generator: torch.Generator
+    settings: dict[str, Any]  # for the record: plain JSON values
+    threads: int  # the caller's number of torch threads
+    compile: Compile
+    precision: Precision
+    has_convolutions: bool
+    workers: Executor  # `threads` of them
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.batches.rows)
+
+    def keep_to_one_thread(self) -> None:
+        """Until the run ends. Short operations stall for long if a thread loses its core."""
+        torch.set_num_threads(1)
+
+    def randn(self, *shape: int) -> Tensor:
+        device, dtype = self.bnn.device, self.bnn.dtype
+        return torch.randn(shape, generator=self.generator, device=device, dtype=dtype)
+
+    def fresh_weights(self, count: int) -> Tensor:
+        """Independent starting points as [count, weights]."""
+        sites = self.bnn.sites.items()
+        return self.layout.flatten(
+            {name: s.loc + s.start_std * self.randn(count, *s.shape) for name, s in sites}
+        )
+
+    def with_gains(self, flat: Tensor, power: int = 1) -> Tensor:
+        """From the sampler's position to the weights or, with `power` -1, back."""
+        if not gain_names(self.bnn.sites):
+            return flat
+        return self.layout.flatten(with_gains(self.bnn.sites, self.layout.views(flat), power))
+
+    def statistics(self, weights: Weights) -> dict[str, Tensor]:
+        """The running statistics of the norm layers for one draw, from training batches."""
+        if not self.bnn.network.has_statistics:
+            return {}
+        return self.bnn.network.statistics(weights, self.batches.inputs(_STATISTICS_BATCHES))
+
+
+@contextmanager
+def start_run(
+    bnn: BNN,
+    data: Any,
+    *,
+    batch_size: BatchSize = "auto",
+    all_rows_up_to: int = 0,
+    seed: int | None = None,
+    device: Device | None = None,
+    compile: Compile = "auto",
+    augment: Augment | None = None,
+    precision: Precision = "fp32",
+) -> Iterator[Run]:
+    """Check the data against the model, and seed everything until the block ends.
+
+    With `batch_size="auto"`, a small net takes up to `all_rows_up_to` rows in one batch.
+    """
+    check_bnn(bnn)
+    check_choice("compile", compile, ("auto", True, False))
+    check_choice("precision", precision, ("fp32", "bf16"))
+    if augment is not None and not callable(augment):
+        raise TypeError(f"augment must be a function of (x, generator), got {augment!r}.")
+    may_take_all = batch_size == "auto" and not isinstance(data, DataLoader)
+    if batch_size == "auto":
+        batch_size = (data.batch_size if isinstance(data, DataLoader) else None) or _BATCH_SIZE
+    if batch_size is not None:
+        batch_size = check_count("batch_size", batch_size)
+    seed, device = choose_seed(seed), choose_device(device, bnn.device)
+    with (
+        seeded(seed, device) as generator,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),  # `precision` decides, not the caller's context
+        torch.autocast("cuda", enabled=False),
+    ):
+        bnn, rows = bind(bnn, data, device)
+        if precision == "bf16" and bnn.dtype != torch.float32:
+            raise ValueError(
+                f'precision="bf16" needs a float32 net, but this one is {bnn.dtype}. '
+                "Lift net.float(), or leave precision out."
+            )
+        has_convolutions = any(isinstance(layer, CONVOLUTIONS) for layer in bnn.net.modules())
+        size = sum(tensor.numel() for tensor in bnn.net.parameters())
+        small_batch = 0 if has_convolutions else WORK_FOR_THREADS / size
+        if may_take_all and len(rows) <= min(all_rows_up_to, small_batch):
+            batch_size = None
+        batch_size = min(batch_size or len(rows), len(rows))
+        is_small = batch_size < small_batch
+        settings = {
+            "rows": len(rows),
+            "batch_size": batch_size,
+            "seed": seed,
+            "device": str(device),
+            "augment": None if augment is None else getattr(augment, "__name__", repr(augment)),
+            "precision": precision,
+        }
+        callers_threads = torch.get_num_threads()
+        with (
+            threads(1 if is_small else callers_threads),
+            one_note(),
+            worker_threads(callers_threads) as workers,
+        ):
+            yield Run(
+                bnn,
+                Layout({name: site.shape for name, site in bnn.sites.items()}),
+                Minibatches(rows, batch_size, generator, augment),
+                generator,
+                settings=settings,
+                threads=callers_threads,
+                compile=compile,
+                precision=precision,
+                has_convolutions=has_convolutions,
+                workers=workers,
+            )

@@ -1,0 +1,77 @@
+"""Run a net's fixed trunk once over the rows, and fit or predict with its head alone."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from bnnkit.data.batches import ArrayRows, Batch, Minibatches
+from bnnkit.data.inputs import Inputs, count_rows, in_pieces, join_rows, named_inputs, slice_rows
+from bnnkit.memory import fits_with_room
+from bnnkit.model.bnn import BNN
+from bnnkit.model.conversion import Conversion
+from bnnkit.model.network import Mode
+from bnnkit.model.trunk import Cut, find_cut
+from bnnkit.run.context import Run
+
+
+def past_trunk(run: Run, mode: Mode = "sample") -> Run:
+    """`run` on the trunk's features, where those are the same in every epoch. Else `run` itself.
+
+    Its model takes features, so a result must hold the model of the original run.
+    """
+    batches = run.batches
+    if batches.augment is not None or not run.bnn.fixed:
+        return run
+    cut = find_cut(run.bnn, next(batches.in_order()).x, [mode])
+    if cut is None or not _repeats_itself(batches):
+        return run
+    pieces = (piece.x for piece in batches.in_bounded_pieces())
+    if (features := _all_features(cut, pieces, run.num_rows)) is None:
+        return run
+    y = torch.cat([batch.y for batch in batches.in_order()])
+    rows = ArrayRows(features, y, batches.rows.need_company)
+    return replace(
+        run,
+        bnn=cut.bnn,
+        batches=replace(batches, rows=rows),
+        has_convolutions=cut.head.has_convolutions,
+    )
+
+
+def for_prediction(bnn: BNN, x: Inputs, mode: Mode, draws: int) -> tuple[BNN, Inputs, Conversion]:
+    """The head with the features of `x` if that spares work, or else the whole model with `x`."""
+    convert = bnn.conversion(x)
+    if draws > 1 and (cut := find_cut(bnn, convert(slice_rows(x, 0, 3)), [mode])):
+        features = _all_features(cut, (convert(piece) for _, piece in in_pieces(x)), count_rows(x))
+        if features is not None:
+            return cut.bnn, features, Conversion(bnn.device, bnn.dtype)
+    return bnn, x, convert
+
+
+def _all_features(cut: Cut, pieces: Iterable[Inputs], rows: int) -> Inputs | None:
+    """None if they would crowd the device, or if the cut does not hold for some piece."""
+    found: list[Inputs] = []
+    for piece in pieces:
+        if (features := cut.features(piece)) is None:
+            return None
+        size = sum(tensor.nbytes for tensor in named_inputs(features).values())
+        if not (found or fits_with_room(2 * size * rows // count_rows(piece), cut.whole.device)):
+            return None
+        found.append(features)
+    return join_rows(found)
+
+
+def _repeats_itself(batches: Minibatches) -> bool:
+    """False for a Dataset with random transforms."""
+    if isinstance(batches.rows, ArrayRows):
+        return True
+    return all(
+        itertools.starmap(_are_equal, zip(batches.in_order(), batches.in_order(), strict=True))
+    )
+
+
+def _are_equal(first: Batch, second: Batch) -> bool:
+    ones, others = ([*named_inputs(batch.x).values(), batch.y] for batch in (first, second))
+    return all(map(torch.equal, ones, others))
