@@ -76,6 +76,11 @@ class BNN(PyroModule):
         return {name: site for name, site in self.sites.items() if name not in others}
 
     @property
+    def likelihood_sites(self) -> dict[str, Site]:
+        """The likelihood's own sites, such as inferred noise. Each is the log of a scale."""
+        return {name: site for name, site in self.sites.items() if name == NOISE}
+
+    @property
     def fixed(self) -> list[str]:
         """The names of the parameters that are not random."""
         return [name for name, _ in self.net.named_parameters() if name not in self.sites]
