@@ -144,26 +144,30 @@ class Minibatches:
         return map_inputs(Tensor.contiguous, changed)
 
 
+@dataclass
+class EpochState:
+    orders: Tensor | None = None  # of each chain's rows; None between two epochs
+    batch: int = 0
+
+
 class Endless(Iterator[Batch]):
     """Epoch after epoch. Unlike a generator, it can be saved at any batch."""
 
-    SAVED = ("_orders", "_place")
-
     def __init__(self, batches: Minibatches, chains: int) -> None:
         self._batches, self._chains, self._per_epoch = batches, chains, batches.per_epoch
-        self._orders: Tensor | None = None
-        self._place = 0
+        self.state = EpochState()
         self._rest: Iterator[Batch] = iter(())
 
     def __next__(self) -> Batch:
-        if self._orders is None:
-            self._orders, self._place = self._batches.orders(self._chains), 0
-            self._rest = self._batches.read(self._orders)
-        self._place += 1
-        if self._place == self._per_epoch:
-            self._orders = None
+        state = self.state
+        if state.orders is None:
+            state.orders, state.batch = self._batches.orders(self._chains), 0
+            self.restored()
+        state.batch += 1
+        if state.batch == self._per_epoch:
+            state.orders = None
         return next(self._rest)
 
     def restored(self) -> None:
-        if self._orders is not None:
-            self._rest = self._batches.read(self._orders, self._place)
+        if self.state.orders is not None:
+            self._rest = self._batches.read(self.state.orders, self.state.batch)

@@ -19,7 +19,7 @@ from bnnkit.run.identity import differences, identify
 from bnnkit.schedules import Cyclical, Schedule, with_cycles
 from bnnkit.storage.checkpoint_files import START_AFRESH, CheckpointFiles, Shelf
 from bnnkit.storage.checksum import checksum
-from bnnkit.storage.state import Randomness, capture, restore
+from bnnkit.storage.state import Randomness, capture, decode, restore
 
 # A cycle's end is passed over while the unsaved work is less than both of these.
 _WRITES_AT_A_MILESTONE = 4  # times the duration of a write
@@ -121,8 +121,7 @@ class Checkpoint:
                 self._files.fill(self._shelf)
             _, tensors, header = self._stored
             try:
-                for name, part in self._state().items():
-                    restore(part, header["state"]["parts"][name], tensors, self._run.bnn.device)
+                restore(self._state(), decode(header["state"], tensors, self._run.bnn.device))
             except KeyError as error:
                 raise ValueError(
                     f"The checkpoint {self._files.path} lacks {error}, so another version of "

@@ -1,5 +1,7 @@
 """Notice a chain that blows up, without making every step wait for the device."""
 
+from dataclasses import InitVar, dataclass, field
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from bnnkit.errors import DivergenceError
 _STEPS_PER_LOOK = 50
 
 
+@dataclass
 class Watch:
     """Collects each step's value per chain, and looks at them now and then.
 
@@ -16,22 +19,23 @@ class Watch:
         fix: What the user should change.
     """
 
-    SAVED = ("step", "_values")
+    what: InitVar[str]
+    fix: InitVar[str]
+    step: int = 0
+    values: list[Tensor] = field(default_factory=list)  # since the last look
 
-    def __init__(self, what: str, fix: str) -> None:
-        self.step = 0
+    def __post_init__(self, what: str, fix: str) -> None:
         self._what, self._fix = what, fix
-        self._values: list[Tensor] = []
 
     def add(self, values: Tensor) -> bool:
         """Count a step. True when it is time to `look`."""
-        self._values.append(values)
+        self.values.append(values)
         self.step += 1
-        return len(self._values) >= _STEPS_PER_LOOK
+        return len(self.values) >= _STEPS_PER_LOOK
 
     def look(self, position: Tensor) -> None:
         """Raise `DivergenceError` if a value since the last look, or a weight, is not finite."""
-        values, self._values = self._values, []
+        values, self.values = self.values, []
         self.step -= len(values)
         self.look_at(torch.stack(values) if values else position.new_empty(0, 1), position)
 

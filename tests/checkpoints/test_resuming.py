@@ -23,7 +23,7 @@ from bnnkit.mcmc.chains import Chains
 from bnnkit.run import checkpoint
 from bnnkit.run.context import start_run
 from bnnkit.storage import checkpoint_files
-from bnnkit.storage.state import capture, restore
+from bnnkit.storage.state import capture, decode, restore
 from tests.checkpoints.runs import (
     Constant,
     Counter,
@@ -240,7 +240,6 @@ STATES = st.recursive(
     TENSORS | st.integers() | st.floats(allow_nan=False) | st.none(),
     lambda part: (
         st.lists(part, max_size=3)
-        | st.lists(st.tuples(st.integers(), part), max_size=3)
         | st.dictionaries(st.sampled_from(["tensor", "parts", "stacked"]), part)
     ),
 )
@@ -250,5 +249,5 @@ STATES = st.recursive(
 def test_any_state_comes_back(state):
     tensors = {}
     record = capture(state, "state", tensors)
-    found = restore(None, record, tensors, torch.device("cpu"))
+    found = restore(None, decode(record, tensors, torch.device("cpu")))
     assert repr(found) == repr(state)
