@@ -1,14 +1,22 @@
-"""Compile the kernel for this processor, once per process."""
+"""Compile the kernel for this processor, and keep it in the user's cache folder."""
 
 import ctypes
 import functools
+import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
-_FLAGS = "-std=c++17 -O2 -ftree-vectorize -march=native -ffp-contract=fast -fno-math-errno"
+from platformdirs import user_cache_path
+
+from bnnkit.files import write_atomically
+
+_FLAGS = "-std=c++17 -O2 -ftree-vectorize -march=native -ffp-contract=fast -fno-math-errno -fPIC"
+_SOURCES = Path(__file__).parent
 
 
 class BuildError(Exception):
@@ -16,25 +24,44 @@ class BuildError(Exception):
 
 
 def library() -> ctypes.CDLL:
-    return _build(os.environ.get("CXX", "c++"))
+    compiler = os.environ.get("CXX") or "c++"
+    try:
+        return _library(compiler)
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        raise BuildError(f'the C++ compiler "{compiler}" is missing or failed') from error
 
 
 @functools.cache
-def _build(compiler: str) -> ctypes.CDLL:
-    # Not kept on disk: a home folder may be shared by machines with different processors.
+def _library(compiler: str) -> ctypes.CDLL:
+    command = [*_words(compiler), *_FLAGS.split()]
+    cached = user_cache_path("bnnkit") / "kernels" / f"{_key(command)}.so"
+    with suppress(OSError):  # not built yet, or the cache is out of reach
+        content = cached.read_bytes()
+        if content == _with_checksum(content[:-32]):  # Loading a cut file would kill the process.
+            return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory(prefix="bnnkit-", ignore_cleanup_errors=True) as folder:
-        source, built = Path(__file__).with_name("kernel.cpp"), Path(folder, "kernel.so")
-        command = [
-            *shlex.split(compiler),
-            *_FLAGS.split(),
-            "-shared",
-            "-fPIC",
-            str(source),
-            "-o",
-            str(built),
-        ]
-        try:
-            subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL)
-            return ctypes.CDLL(str(built))
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise BuildError(f"the C++ compiler {compiler!r} is missing or failed") from error
+        built = Path(folder, "kernel.so")
+        _run(*command, "-shared", str(_SOURCES / "kernel.cpp"), "-o", str(built))
+        with suppress(OSError, RuntimeError):  # The latter is a user with no home.
+            write_atomically(cached, _with_checksum(built.read_bytes()))
+        return ctypes.CDLL(str(built))
+
+
+def _words(compiler: str) -> list[str]:
+    """A path may hold spaces, and Windows' backslashes escape nothing."""
+    return [compiler] if shutil.which(compiler) else shlex.split(compiler.replace("\\", "\\\\"))
+
+
+def _key(command: list[str]) -> str:
+    """The predefined macros name the compiler's version and the processor's instructions."""
+    macros = sorted(_run(*command, "-dM", "-E", "-x", "c++", "-").splitlines())
+    sources = [path.read_bytes() for path in sorted(_SOURCES.rglob("*.[ch]pp"))]
+    return hashlib.sha256(repr((command, macros, sources)).encode()).hexdigest()[:32]
+
+
+def _with_checksum(content: bytes) -> bytes:
+    return content + hashlib.sha256(content).digest()
+
+
+def _run(*command: str) -> bytes:
+    return subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL).stdout
