@@ -14,7 +14,7 @@ import torch
 
 from bnnkit.checks import check_count
 from bnnkit.lab.job import Job, Outcome
-from bnnkit.lab.worker import Answer, Interrupted, Lacking, Parcel, serve, work
+from bnnkit.lab.worker import Answer, Interrupted, JobMissing, PackedJob, serve, work
 
 Answers = Generator[tuple[int, Answer], None, None]
 
@@ -44,15 +44,15 @@ def run_cells(
     if workers is not None and workers <= 1:
         yield from ((index, job.run(index)) for index in range(len(job.cells)))
         return
-    parcel = Parcel(job, modules)
+    packed = PackedJob(job, modules)
     if workers is not None:
-        answers = _on_processes(job, parcel, workers)
+        answers = _on_processes(job, packed, workers)
     elif _is_dask(executor):
         from bnnkit.lab.cluster import on_cluster
 
-        answers = on_cluster(executor, parcel, len(job.cells))
+        answers = on_cluster(executor, packed, len(job.cells))
     else:
-        answers = _on_executor(executor, parcel, len(job.cells))
+        answers = _on_executor(executor, packed, len(job.cells))
     try:
         for index, answer in answers:
             if isinstance(answer, Interrupted):
@@ -74,9 +74,9 @@ def _ended(futures: Iterable[Future[Answer]]) -> list[Future[Answer]]:
     return sorted(ordered, key=lambda f: bool(f.exception()) or isinstance(f.result(), Interrupted))
 
 
-def _on_processes(job: Job, parcel: Parcel, workers: int) -> Answers:
+def _on_processes(job: Job, packed: PackedJob, workers: int) -> Answers:
     """Each worker is a pool of its own, since a pool ends all its workers when one dies."""
-    content, waiting = parcel.content, deque(range(len(job.cells)))
+    content, waiting = packed.content, deque(range(len(job.cells)))
     running: dict[Future[Answer], tuple[int, Any]] = {}
     pools: list[Any] = []
     deaths: Counter[int] = Counter()
@@ -87,7 +87,7 @@ def _on_processes(job: Job, parcel: Parcel, workers: int) -> Answers:
             options = {"initializer": serve, "initargs": (os.getpid(),), "env": _ONE_THREAD}
             pools.append(pool := loky.ProcessPoolExecutor(1, **options))
         try:
-            running[pool.submit(work, parcel.token, waiting[0], sent)] = waiting[0], pool
+            running[pool.submit(work, packed.token, waiting[0], sent)] = waiting[0], pool
         except BrokenExecutor:  # It died between two cells.
             return start()
         waiting.popleft()
@@ -103,8 +103,8 @@ def _on_processes(job: Job, parcel: Parcel, workers: int) -> Answers:
                     deaths[index] += 1
                     waiting.extend([index] if deaths[index] < _MOST_DEATHS else [])
                     pool = None
-                elif isinstance(future.result(), Lacking):  # loky replaces a worker that has grown
-                    running[pool.submit(work, parcel.token, index, content)] = index, pool
+                elif isinstance(future.result(), JobMissing):  # loky renews a grown worker
+                    running[pool.submit(work, packed.token, index, content)] = index, pool
                     continue
                 else:
                     yield index, future.result()
@@ -122,7 +122,7 @@ def _on_processes(job: Job, parcel: Parcel, workers: int) -> Answers:
         )
 
 
-def _on_executor(executor: Executor, parcel: Parcel, count: int) -> Answers:
+def _on_executor(executor: Executor, packed: PackedJob, count: int) -> Answers:
     """An executor cannot address a worker, so cells go bare and a worker asks for the job.
 
     The one that asked is idle, so it is the one that takes the next cell, which has the job.
@@ -133,7 +133,7 @@ def _on_executor(executor: Executor, parcel: Parcel, count: int) -> Answers:
 
     def submit(index: int, content: bytes | None = None) -> int:
         number = next(numbers)
-        running[executor.submit(work, parcel.token, index, content)] = index, number
+        running[executor.submit(work, packed.token, index, content)] = index, number
         return number
 
     try:
@@ -142,10 +142,10 @@ def _on_executor(executor: Executor, parcel: Parcel, count: int) -> Answers:
         while running:
             for future in _ended(running):
                 (index, number), answer = running.pop(future), future.result()
-                if not isinstance(answer, Lacking):
+                if not isinstance(answer, JobMissing):
                     yield index, answer
                 elif number > supplied.get(answer.worker, -1):
-                    supplied[answer.worker] = submit(index, parcel.content)
+                    supplied[answer.worker] = submit(index, packed.content)
                 else:
                     submit(index)
     finally:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import bnnkit
 from bnnkit.baselines import train
 from bnnkit.data.sources import LazyRows, open_data
 from bnnkit.lab.job import Job
@@ -18,14 +17,15 @@ from bnnkit.lab.plan import Cell, unwrap
 from bnnkit.mcmc import sgmcmc
 from bnnkit.model import lift
 from bnnkit.runtime import seeded
+from bnnkit.storage.code import FIRST_RELEASE
 from bnnkit.storage.fingerprint import Fingerprints
-
-Identity = dict[str, str]  # a digest for each thing that the result depends on
+from bnnkit.storage.identity import Identity
 
 
 def identify_cells(job: Job, fingerprint: Fingerprints) -> list[Identity]:
+    """For each cell, a digest of each thing that its result depends on."""
     shared = {
-        "bnnkit": bnnkit.__version__,
+        "bnnkit": FIRST_RELEASE,
         "net": fingerprint((job.net, job.default_dtype), blank=tuple(job.net.parameters())),
         "likelihood": fingerprint(job.likelihood),
         "train": _training_data(job.train, fingerprint),

@@ -10,7 +10,8 @@ from typing import Any
 from bnnkit.errors import warn
 from bnnkit.files import write_atomically
 from bnnkit.lab.job import Outcome
-from bnnkit.lab.keys import Identity, key_of
+from bnnkit.lab.keys import key_of
+from bnnkit.storage.identity import Identity
 
 CELL_VERSION = 1
 _FORMAT = "bnnkit cell"

@@ -28,7 +28,7 @@ _latest: list[Job] = []  # keeps the job that this process last received
 _unpacking = threading.Lock()
 
 
-class Lacking(NamedTuple):
+class JobMissing(NamedTuple):
     """A worker's answer when it has not been sent the job."""
 
     worker: str
@@ -38,10 +38,10 @@ class Interrupted:
     """A worker's answer after Ctrl-C. Raised, that would end some kinds of worker."""
 
 
-Answer = Outcome | Lacking | Interrupted
+Answer = Outcome | JobMissing | Interrupted
 
 
-class Parcel:
+class PackedJob:
     """A job with the user's code in it, so that workers need neither the files nor their state."""
 
     def __init__(self, job: Job, modules: Iterable[ModuleType]) -> None:
@@ -72,7 +72,7 @@ def work(token: str, index: int, content: bytes | None = None) -> Answer:
         job = _jobs.get(token)
         if job is None:
             if content is None:
-                return Lacking(f"{socket.gethostname()} {os.getpid()}")
+                return JobMissing(f"{socket.gethostname()} {os.getpid()}")
             _latest.clear()
             job = _jobs[token] = _unpack(content)
             _latest.append(job)

@@ -4,6 +4,8 @@ Saving only reads the state, so the result does not depend on when, or whether, 
 """
 
 import dataclasses
+import json
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -15,10 +17,10 @@ from bnnkit.checks import check_count
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.run.context import Run
-from bnnkit.run.identity import differences, identify
 from bnnkit.schedules import Cyclical, Schedule, with_cycles
 from bnnkit.storage.checkpoint_files import START_AFRESH, CheckpointFiles, Shelf
-from bnnkit.storage.checksum import checksum
+from bnnkit.storage.fingerprint import checksum
+from bnnkit.storage.identity import differences, from_version_1, identify
 from bnnkit.storage.state import Randomness, capture, decode, restore
 
 # A cycle's end is passed over while the unsaved work is less than both of these.
@@ -88,9 +90,12 @@ class Checkpoint:
             return
         stored = self._facts
         options = {"the method": self._method, **_plain(options)}
-        self._facts = identify(
-            run, options | {_START: None if start is None else checksum([start])}
-        )
+        options |= run.settings | {"compile": run.compile, "device": run.bnn.device.type}
+        options["augment"] = re.sub(r" at 0x\w+", "", str(options["augment"]))
+        options[_START] = None if start is None else checksum([start])
+        if "the dtype" in stored:
+            stored = {k: v for k, v in stored.items() if k in options} | from_version_1(stored)
+        self._facts = json.loads(json.dumps(options)) | identify(run.bnn, run.batches)
         is_longer = False
         if self._stored is not None:
             allowed = {} if is_start_chosen else {_START: stored[_START]}

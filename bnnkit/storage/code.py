@@ -1,5 +1,6 @@
 """What a function or a class does, as plain values that line numbers and comments do not change."""
 
+import dataclasses
 import dis
 import functools
 import hashlib
@@ -14,7 +15,35 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_KNOWN_BY_RELEASE = ("bnnkit", "numpy", "pandas", "pyro", "torch")
+_KNOWN_BY_RELEASE = ("numpy", "pandas", "pyro", "torch")
+# Digests name our own things as the first release did, so that stored ones outlive a new
+# release, a moved file and a new option.
+FIRST_RELEASE = "0.1.0"
+_FIRST_MODULES = {
+    "priors.base": "Prior",
+    "priors.independent": "Gaussian Laplace StudentT",
+    "priors.matern": "Matern",
+    "priors.hierarchical": "Hierarchical",
+    "likelihoods.classification": "Categorical Bernoulli",
+    "likelihoods.regression": "Gaussian Heteroscedastic Scaling",
+    "model.lifting": "lift",
+    "posterior.samples": "Samples",
+    "mcmc.sampler": "sgmcmc",
+    "variational.fitting": "svi",
+    "guides.builders": "mean_field low_rank rank1",
+    "baselines.training": "train",
+    "baselines.swag_run": "swag",
+    "baselines.dropout": "mc_dropout",
+}
+_FIRST_NAMES = {
+    f"{module.partition('.')[0]}.{name}": f"{module}.{name}"
+    for module, names in _FIRST_MODULES.items()
+    for name in names.split()
+} | {"laplace.laplace": "guides.gauss_newton.fit.laplace"}
+_FIRST_OPTIONS = (
+    *("std", "gain", "center", "df", "scale", "nu", "lengthscale", "kernel", "log_gain_std"),
+    *("outputs", "standardize", "mean", "explore", "draws", "burn_in"),
+)
 _IMMUTABLE_TYPE = 1 << 8  # in __flags__
 # Python's own bookkeeping in a class. Some of it appears only once an instance has been copied.
 _BOOKKEEPING = frozenset(
@@ -48,10 +77,24 @@ def installed_name(value: Any) -> str | None:
     if name and found is not value and not is_compiled:
         return None  # made at run time, perhaps around the user's code
     package = module.__name__.partition(".")[0]
+    if package == "bnnkit":
+        name = ".".join([*module.__name__.split(".")[1:2], name])
+        return f"bnnkit.{_FIRST_NAMES.get(name, name)} {FIRST_RELEASE}"
     release = str(getattr(sys.modules.get(package), "__version__", "")).partition("+")[0]
     if package not in (*_KNOWN_BY_RELEASE, *sys.stdlib_module_names):
         release += hashlib.sha256(source_of(module)).hexdigest()  # It may be the user's own.
     return f"{module.__name__}.{name} {release}"
+
+
+def unused_options(value: Any) -> list[str]:
+    """The fields that our classes have gained since the first release, if at their defaults."""
+    ours = next((k for k in type(value).__mro__ if k.__module__.startswith("bnnkit.")), object)
+    return [
+        field.name
+        for field in (dataclasses.fields(ours) if dataclasses.is_dataclass(ours) else ())
+        if field.name not in _FIRST_OPTIONS
+        and repr(getattr(value, field.name, None)) == repr(field.default)
+    ]
 
 
 def class_parts(cls: type) -> list[Any]:

@@ -12,7 +12,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,7 +22,6 @@ import torch
 from torch import Tensor, nn
 
 from bnnkit.storage import code
-from bnnkit.storage.checksum import checksum
 
 _ATOMS = (type(None), bool, int, float, complex, str, range, type(...), torch.dtype, torch.device)
 # They have no bearing on a result, or none beyond the class that holds them.
@@ -105,7 +104,21 @@ class Fingerprints:
         if isinstance(recipe, str):  # a global, such as a built-in or a cached function
             home = getattr(value, "__module__", None)
             return ["global", recipe, home, getattr(value, "__wrapped__", None)]
+        if (unused := code.unused_options(value)) and isinstance(state := recipe[2], dict):
+            recipe = (*recipe[:2], {k: state[k] for k in state if k not in unused}, *recipe[3:])
         return ["object", *(list(p) if isinstance(p, Iterator) else p for p in recipe)]
+
+
+def checksum(tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(as_bytes(tensor))
+    return digest.hexdigest()[:12]
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().to_dense().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().data
 
 
 def _shape(tensor: Tensor) -> list[Any]:

@@ -14,6 +14,7 @@ from bnnkit.likelihoods.regression import Scaling
 from bnnkit.model.bnn import BNN, NOISE, Schema
 from bnnkit.model.lifting import assemble, check_net, site_of
 from bnnkit.model.network import copy_of
+from bnnkit.storage.identity import OTHER_OUTPUTS, agree, leaf_layers
 
 _FAMILIES = {"prior": priors, "likelihood": likelihoods}
 
@@ -56,7 +57,9 @@ def restore_model(net: nn.Module, tensors: dict[str, Tensor], record: dict[str, 
         schema=Schema(columns, names, example), noise_columns=record["noise_columns"]
     )
     if example is not None:
-        _check_same_function(_outputs_for(bnn, example), tensors["example_outputs"])
+        outputs = _outputs_for(bnn, example)
+        if outputs is None or not agree(tensors["example_outputs"], outputs):
+            _refuse([OTHER_OUTPUTS], "Check its activations, its layers' options and its forward.")
     return bnn
 
 
@@ -97,8 +100,8 @@ def _layers_of(net: nn.Module) -> dict[str, str]:
     """torch's own leaf layers. A user's classes are free to change their names."""
     return {
         name: type(layer).__name__
-        for name, layer in net.named_modules()
-        if type(layer).__module__.startswith("torch.nn") and not any(layer.children())
+        for name, layer in leaf_layers(net).items()
+        if type(layer).__module__.startswith("torch.nn")
     }
 
 
@@ -157,19 +160,6 @@ def _outputs_for(bnn: BNN, example: Inputs) -> Tensor | None:
     except (ValueError, TypeError):
         return None
     return first.cpu() if torch.equal(first, second) else None
-
-
-def _check_same_function(outputs: Tensor | None, stored: Tensor) -> None:
-    # 1% leaves room for another device's rounding.
-    if (
-        outputs is None
-        or outputs.shape != stored.shape
-        or (outputs - stored).norm() > 0.01 * stored.norm() + 1e-6
-    ):
-        _refuse(
-            ["with the same weights and inputs, the net computes other outputs"],
-            "Check its activations, its layers' options and its forward method.",
-        )
 
 
 def _refuse(differences: list[str], fix: str) -> None:

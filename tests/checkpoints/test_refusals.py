@@ -109,6 +109,34 @@ def test_other_differences(path, words, first, second):
     assert_refused(path, words, second)
 
 
+EDITED = """
+class Net(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x, 0.1, self.training).clamp(max=1000)
+
+class Own(bk.priors.Gaussian):
+    POWER = 2.0
+
+    def scorer(self, std):
+        return lambda out, w, alpha: out.sub_(self.POWER / 2 * w / std**2, alpha=alpha)
+
+def augment(x, generator):
+    return x + 0.25
+"""
+
+
+@pytest.mark.parametrize("run", [sample, fit, train, swag])
+def test_an_edit_that_no_output_shows_is_refused(run, path):
+    def edited(old="", new="", **options):
+        exec(EDITED.replace(old, new), scope := {"nn": nn, "bk": bk, "__name__": "__main__"})
+        return run(model(scope["Net"](), prior=scope["Own"]()), augment=scope["augment"], **options)
+
+    first = edited(checkpoint=path)
+    for part, old in [("net", "0.1"), ("net", "1000"), ("prior", "2.0"), ("augment", "0.25")]:
+        assert_refused(path, f"the code of the {part}", partial(edited, old, f"{old} / 2"))
+    assert_same(edited("class Own", "# A remark\nclass Own", checkpoint=path), first)
+
+
 def test_a_truncated_or_foreign_file_is_refused_by_name(finished, path):
     whole = finished.read_bytes()
     foreign = safetensors.torch.save({"weight": torch.ones(2)})

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import shutil
@@ -14,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 import bnnkit as bk
 from bnnkit.lab.keys import key_of
 from bnnkit.lab.store import CellStore
+from bnnkit.storage.fingerprint import Fingerprints
+from tests.fixtures import sweeps
 from tests.lab import problems
 from tests.lab.problems import PRIORS, SAMPLER, TEST, TRAIN, make_net, prior_draws, stored, sweep
 
@@ -182,3 +185,23 @@ def test_a_cell_of_version_1_opens_and_is_written_the_same(tmp_path):
     assert math.isnan(outcome.r_hat)
     CellStore(tmp_path).write(record["identity"], record["labels"], outcome)
     assert json.loads((tmp_path / path.name).read_text()) == record
+
+
+@pytest.mark.filterwarnings("ignore:.*looks untrained")
+@pytest.mark.skipif(not torch.__version__.startswith("2.13.0"), reason="keys name torch's release")
+@pytest.mark.parametrize("folder", sorted(Path(sweeps.__file__).parent.glob("version_*/sweep")))
+def test_the_cells_of_each_release_are_reused(folder, tmp_path, ran):
+    out = shutil.copytree(folder, tmp_path / "sweep")
+    tables = [sweeps.classes(out).table, sweeps.values(out).table]
+    assert not ran
+    scores = [json.loads(cell)["metrics"]["nll"] for cell in stored(folder).values()]
+    assert sorted(nll for table in tables for nll in table["nll"]) == sorted(scores)
+
+
+def test_a_key_outlives_a_moved_class_and_a_new_option_at_its_default(monkeypatch):
+    before = Fingerprints()(bk.likelihoods.Bernoulli())
+    fields = [("outputs", str, "logits"), ("later", int, 0)]
+    moved = dataclasses.make_dataclass("Bernoulli", fields)
+    moved.__module__ = "bnnkit.likelihoods.base"
+    monkeypatch.setattr("bnnkit.likelihoods.base.Bernoulli", moved, raising=False)
+    assert Fingerprints()(moved()) == before != Fingerprints()(moved(later=1))
