@@ -13,7 +13,7 @@ from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs
 from bnnkit.errors import warn
 from bnnkit.model import BNN
-from bnnkit.model.bnn import NOISE, with_fixed_gains
+from bnnkit.model.bnn import NOISE
 from bnnkit.model.layers import dropout_rates
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction
@@ -123,7 +123,7 @@ def mc_dropout(bnn: BNN | Ensemble, data: Any = None, *, seed: int | None = 0) -
     nets = (
         bnn
         if isinstance(bnn, Ensemble)
-        else _as_trained(with_fixed_gains(bnn, "MC dropout").adapted())
+        else _as_trained(bnn.with_fixed_scales("MC dropout").adapted())
     )
     if data is not None:
         nets = _fitted_to(nets, data, seed)

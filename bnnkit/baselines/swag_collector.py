@@ -11,7 +11,7 @@ from bnnkit.checks import check_count, listed
 from bnnkit.data.arrays import check_finite
 from bnnkit.layout import Layout
 from bnnkit.model import BNN
-from bnnkit.model.bnn import NOISE, with_fixed_gains
+from bnnkit.model.bnn import NOISE, check_bnn
 from bnnkit.model.lifting import check_net
 from bnnkit.run.context import BatchSize, Run, start_run
 from bnnkit.run.residuals import fit_noise
@@ -34,7 +34,8 @@ class SWAGCollector:
     """
 
     def __init__(self, bnn: BNN, *, rank: int = 20) -> None:
-        bnn = with_fixed_gains(bnn, "SWAG")
+        check_bnn(bnn)
+        bnn = bnn.with_fixed_scales("SWAG")
         self._bnn, self._rank = bnn.adapted(), check_rank(rank)
         self._layout = Layout({name: s.shape for name, s in bnn.sites.items() if name != NOISE})
         self._last = self._layout.flatten(bnn.net_weights())

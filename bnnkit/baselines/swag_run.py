@@ -13,7 +13,7 @@ from bnnkit.checks import check_count
 from bnnkit.data.batches import Augment
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
-from bnnkit.model.bnn import BNN, with_fixed_gains
+from bnnkit.model.bnn import BNN
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
 from bnnkit.run.checkpoint import Checkpoint
 from bnnkit.run.context import BatchSize, Compile, Precision, Run, start_run
@@ -84,7 +84,7 @@ def swag(
     recipe = Recipe(optimizer or ("adam" if lr is None else "sgd"), lr, momentum, prior_weight)
     saved = Checkpoint(checkpoint, "swag")
     with start_run(
-        with_fixed_gains(with_names_of(bnn, init), "SWAG"),
+        with_names_of(bnn, init).with_fixed_scales("SWAG"),
         data,
         batch_size=batch_size,
         seed=saved.seed(seed),

@@ -12,7 +12,7 @@ from bnnkit.checks import check_choice, check_count
 from bnnkit.data.batches import Augment
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
-from bnnkit.model.bnn import BNN, with_fixed_gains
+from bnnkit.model.bnn import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
 from bnnkit.run.checkpoint import Checkpoint
@@ -104,7 +104,7 @@ def train(
     check_choice("anneal", anneal, (True, False))
     saved = Checkpoint(checkpoint, "train")
     with start_run(
-        with_fixed_gains(with_names_of(bnn, init), "bk.train"),
+        with_names_of(bnn, init).with_fixed_scales("bk.train"),
         data,
         batch_size=batch_size,
         seed=saved.seed(seed),

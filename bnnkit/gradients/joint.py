@@ -8,9 +8,9 @@ from torch import Tensor
 from bnnkit.data.batches import Batch
 from bnnkit.gradients.gradient import Gradient
 from bnnkit.gradients.native.backend import find_kernel
-from bnnkit.gradients.scales import Stretch
-from bnnkit.model.gains import gain_names
+from bnnkit.gradients.scales import ScaleTransform
 from bnnkit.model.network import Mode
+from bnnkit.model.scales import scale_sites
 from bnnkit.model.site import Site
 from bnnkit.run.context import Run
 
@@ -18,17 +18,17 @@ from bnnkit.run.context import Run
 class JointGradient:
     """∇ of (N / B) Σ log p(y | x, w) + log p(w) at `position`, a [chains, weights] buffer.
 
-    Under a hierarchical prior the position is z, the weights without their gains. In w, a gain is
-    pinned by all the weights that it scales, and at a temperature below 1 it would collapse.
+    The position is non-centred: it holds z, the weights without their latent scales. In w, a scale
+    is pinned by all the weights that it covers, and at a temperature below 1 it would collapse.
     """
 
     def __init__(self, run: Run, position: Tensor, mode: Mode = "sample", steps: int = 0) -> None:
         """`steps` is the length of the run, which decides whether compiling will repay."""
         self.prior = PriorGradient(list(run.bnn.sites.values()), position)
-        self._stretch = None
-        if gain_names(run.bnn.sites):
-            self._stretch = Stretch(run.bnn.sites, position, 1)
-            position = self._stretch.values
+        self._scales = None
+        if scale_sites(run.bnn.sites):
+            self._scales = ScaleTransform(run.bnn.sites, position, 1)
+            position = self._scales.values
         self.likelihood = find_kernel(run, position, mode, steps) or Gradient(
             lambda weights, batch: run.bnn.log_likelihood(weights, batch[0], batch[1], mode),
             run.layout,
@@ -43,11 +43,11 @@ class JointGradient:
         """Add `alpha` times the gradient to `out`, and return the batch's own log-likelihoods."""
         self.prior.add_to(out, alpha)
         alpha *= self._num_rows / batch.y.shape[1]
-        if self._stretch is None:
+        if self._scales is None:
             return self.likelihood.add_to(out, batch, alpha)
-        self._stretch.update()
-        values = self.likelihood.add_to(self._stretch.gradient, batch, alpha)
-        self._stretch.add_gradient(out)
+        self._scales.update()
+        values = self.likelihood.add_to(self._scales.gradient, batch, alpha)
+        self._scales.add_gradient(out)
         return values
 
 
@@ -62,7 +62,7 @@ class PriorGradient:
             stop = start + sum(site.size for site in group)
             loc = torch.cat([site.loc.expand(site.shape).flatten() for site in group])
             std = torch.cat([site.loc.new_full((site.size,), site.std) for site in group])
-            prior, weights = group[0].prior, position[:, start:stop]
+            prior, weights = group[0].density, position[:, start:stop]
             if not prior.independent:
                 loc, std = loc.view(group[0].shape), std[0]
                 weights = weights.view(-1, *group[0].shape)
@@ -79,4 +79,4 @@ class PriorGradient:
 
 
 def _family(site: Site) -> object:
-    return site.prior if site.prior.independent else site.name
+    return site.density if site.density.independent else site.name

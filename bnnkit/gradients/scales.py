@@ -1,14 +1,14 @@
-"""The chain rule through the gains of hierarchical priors, on flat buffers."""
+"""The chain rule through latent scales, on flat buffers."""
 
 import torch
 from torch import Tensor
 
 from bnnkit.layout import Layout
-from bnnkit.model.gains import Sites, gain_names
+from bnnkit.model.scales import Sites
 
 
-class Stretch:
-    """Keeps `values` at `with_gains(source, power)`, and carries a gradient there back to `source`.
+class ScaleTransform:
+    """Keeps `values` at `apply_scales(source, power)`, and carries a gradient back to `source`.
 
     All three are [chains, size] buffers. A function of `values` adds its gradient to `gradient`.
     """
@@ -20,13 +20,19 @@ class Stretch:
         centre = layout.flatten({name: s.loc.expand(s.shape) for name, s in sites.items()})
         self._centre = centre if centre.any() else None
         self._factors = torch.ones_like(self.values)
-        places = layout.spans()
-        self._spans = [(places[name], places[gain]) for name, gain in gain_names(sites).items()]
+        self._scaled, self._sums = [], []
+        sources, factors, gradients = map(layout.views, (source, self._factors, self.gradient))
+        spans = layout.spans()
+        for name, site in sites.items():
+            if log_scales := site.log_scales(sources):
+                self._scaled.append((factors[name], log_scales))
+            for scale, u in zip(site.scales, log_scales, strict=True):
+                self._sums.append((spans[scale.name], gradients[name], u.shape))
 
     def update(self) -> None:
         """Follow `source`, and clear `gradient`."""
-        for span, gain in self._spans:
-            self._factors[:, span] = self._source[:, gain].mul(self._power).exp_()
+        for factors, (first, *others) in self._scaled:
+            factors.copy_(sum(others, first).mul(self._power).exp_())
         if self._centre is None:
             torch.mul(self._source, self._factors, out=self.values)
         else:
@@ -36,5 +42,5 @@ class Stretch:
     def add_gradient(self, out: Tensor) -> None:
         out.addcmul_(self.gradient, self._factors)
         self.gradient.mul_(self.values if self._centre is None else self.values - self._centre)
-        for span, gain in self._spans:
-            out[:, gain].add_(self.gradient[:, span].sum(1, keepdim=True), alpha=self._power)
+        for span, terms, shape in self._sums:
+            out[:, span].add_(terms.sum_to_size(shape).reshape(len(out), -1), alpha=self._power)

@@ -12,7 +12,7 @@ from bnnkit.guides.guide import Guide
 from bnnkit.guides.rank_one import Objective
 from bnnkit.guides.rank_one_mixture import OBJECTIVES
 from bnnkit.memory import require_memory
-from bnnkit.model.bnn import BNN, check_bnn, with_fixed_gains
+from bnnkit.model.bnn import BNN, check_bnn
 
 _RANK = 10
 _FACTOR_PRIOR = priors.Gaussian()
@@ -73,7 +73,8 @@ def rank1(
         >>> cauchy = bk.priors.StudentT(df=1, scale=0.1)
         >>> fit = bk.svi(bk.guides.rank1(bnn, prior=cauchy), (x, y), seed=0)
     """
-    bnn = with_fixed_gains(bnn, "A rank-1 guide")
+    check_bnn(bnn)
+    bnn = bnn.with_fixed_scales("A rank-1 guide")
     components = check_count("components", components)
     check_choice("objective", objective, OBJECTIVES)
     if type(prior) not in _FACTOR_PRIORS:

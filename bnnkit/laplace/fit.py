@@ -14,7 +14,7 @@ from bnnkit.laplace.survey import survey, warn_if_untrained
 from bnnkit.laplace.tuning import Tuned, adjusted, by_validation
 from bnnkit.likelihoods.classification import Classification
 from bnnkit.model.binding import bind
-from bnnkit.model.bnn import BNN, NOISE, with_fixed_gains
+from bnnkit.model.bnn import BNN, NOISE, check_bnn
 from bnnkit.posterior.base import Draw
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import with_names_of
@@ -69,7 +69,8 @@ def laplace(
         >>> posterior = bk.guides.laplace(bk.lift(trained_net), (x, y))
         >>> bk.evaluate(posterior.predict(x_test), y_test)
     """
-    bnn = with_fixed_gains(bnn, "Laplace")
+    check_bnn(bnn)
+    bnn = bnn.with_fixed_scales("Laplace")
     on_logits(bnn.likelihood)
     check_choice("structure", structure, ("diag", "kron", "full"))
     check_choice("link", link, ("mc", "probit"))

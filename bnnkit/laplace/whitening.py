@@ -6,7 +6,6 @@ import numpy as np
 from torch import Tensor
 
 from bnnkit.model.site import Site
-from bnnkit.priors import Matern
 
 
 class Whitening:
@@ -16,8 +15,7 @@ class Whitening:
         self._std = site.std
         self._root = self._inverse = None
         self.log_determinant = site.size * math.log(site.std)
-        if isinstance(site.prior, Matern):
-            root = site.prior.cholesky
+        if (root := site.density.covariance_root()) is not None:
             self._root, self._inverse = map(site.loc.new_tensor, (root, np.linalg.inv(root)))
             self.log_determinant += site.size * float(np.log(root.diagonal()).mean())
 

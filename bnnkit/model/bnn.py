@@ -1,7 +1,7 @@
 """The Bayesian network: one table of sites, read by Pyro and by our own engines."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import pyro
@@ -15,11 +15,10 @@ from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.likelihoods.regression import Gaussian
 from bnnkit.model.conversion import Conversion, find_conversion
-from bnnkit.model.gains import gain_names, log_prior
 from bnnkit.model.network import Mode, Network, Weights
+from bnnkit.model.scales import log_prior, scale_sites
 from bnnkit.model.site import Site
 from bnnkit.priors import Gaussian as GaussianPrior
-from bnnkit.priors.hierarchical import base_of
 
 NOISE = "log_noise"
 
@@ -40,7 +39,7 @@ class BNN(PyroModule):
 
     Attributes:
         sites: The random tensors, under their names in `net.named_parameters()`. Inferred noise
-            is one more, "log_noise", and so is each hierarchical prior's `"<name>.log_gain"`.
+            is one more, "log_noise", and so is each latent scale, such as `"<name>.log_gain"`.
 
     Examples:
         >>> print(bnn)  # each tensor and its prior
@@ -71,8 +70,8 @@ class BNN(PyroModule):
 
     @property
     def net_sites(self) -> dict[str, Site]:
-        """The sites that are tensors of the net: all but inferred noise and gains."""
-        others = {NOISE, *gain_names(self.sites).values()}
+        """The sites that are tensors of the net: all but inferred noise and scales."""
+        others = {NOISE, *scale_sites(self.sites)}
         return {name: site for name, site in self.sites.items() if name not in others}
 
     @property
@@ -95,11 +94,9 @@ class BNN(PyroModule):
                 "In Pyro, random BatchNorm layers use the statistics of the rows given, not those "
                 "of the training data. To predict new rows, use posterior.predict(x)."
             )
-        gains = gain_names(self.sites)
         weights: dict[str, Tensor] = {}
-        for name in sorted(self.sites, key=lambda name: name not in gains.values()):
-            log_gain = weights[gains[name]] if name in gains else None
-            weights[name] = pyro.sample(name, self.sites[name].distribution(log_gain))
+        for name, site in (scale_sites(self.sites) | self.sites).items():
+            weights[name] = pyro.sample(name, site.distribution(site.log_scale(weights)))
         return self.observe(weights, x, y, num_data=num_data)
 
     def observe(self, weights: Weights, x: Any, y: Any, *, num_data: int | None) -> Tensor:
@@ -154,7 +151,7 @@ class BNN(PyroModule):
         return find_conversion(lambda x: self.network(weights, x), x, self.device, self.dtype)
 
     def net_weights(self) -> dict[str, Tensor]:
-        """The lifted net's own values at the sites. Noise and gains are at their centres."""
+        """The lifted net's own values at the sites. Noise and scales are at their centres."""
         own = dict(self.net.named_parameters())
         return {
             name: own.get(name, site.loc).detach().expand(site.shape)
@@ -177,6 +174,18 @@ class BNN(PyroModule):
             sites[NOISE] = noise_site(self.likelihood, noise_columns, sites[NOISE].loc)
         return BNN(self.network, sites, self.likelihood, schema or self.schema)
 
+    def with_fixed_scales(self, method: str) -> "BNN":
+        """The model for a method that seeks a mode, at which each latent scale would collapse."""
+        scales = scale_sites(self.sites)
+        if not scales:
+            return self
+        warn(
+            f"{method} cannot infer the scales of a hierarchical prior, so it uses the base prior. "
+            "Lift with that, or use bk.sgmcmc or a mean-field or low-rank guide."
+        )
+        kept = {name: s.without_scales() for name, s in self.sites.items() if name not in scales}
+        return BNN(self.network, kept, self.likelihood, self.schema)
+
     def __repr__(self) -> str:
         rows = [("site", "shape", "std", "prior")]
         rows += [
@@ -193,7 +202,7 @@ class BNN(PyroModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Behind .to() and .double(). It copies, because earlier results share the old net.
         self.network = self.network.converted(fn)
-        self.sites = {name: replace(site, loc=fn(site.loc)) for name, site in self.sites.items()}
+        self.sites = {name: site.converted(fn) for name, site in self.sites.items()}
         return self
 
     def _inputs(self, x: Any) -> Inputs:
@@ -242,20 +251,6 @@ def check_bnn(bnn: object) -> None:
         raise TypeError(
             f"Expected a lifted model, got {type(bnn).__name__}. Pass bk.lift(net, ...)."
         )
-
-
-def with_fixed_gains(bnn: BNN, method: str) -> BNN:
-    """The model for a method that seeks a mode, at which each inferred gain would be near zero."""
-    check_bnn(bnn)
-    gains = gain_names(bnn.sites).values()
-    if not gains:
-        return bnn
-    warn(
-        f"{method} cannot infer the gains of a Hierarchical prior, so it uses the base prior. "
-        "Lift with that, or use bk.sgmcmc or a mean-field or low-rank guide."
-    )
-    kept = {n: replace(s, prior=base_of(s.prior)) for n, s in bnn.sites.items() if n not in gains}
-    return BNN(bnn.network, kept, bnn.likelihood, bnn.schema)
 
 
 def _scale(num_data: int | None, rows: int) -> float:

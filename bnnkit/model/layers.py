@@ -1,37 +1,30 @@
 """What the kind of a layer says about each of its tensors."""
 
 import math
-from typing import NamedTuple
 
 from torch import Tensor, nn
+
+from bnnkit.priors.base import Role
 
 CONVOLUTIONS = (nn.modules.conv._ConvNd,)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
-class Role(NamedTuple):
-    std: float = 1.0
-    centre: float = 0.0
-    is_matrix: bool = False  # as against biases and norm scales, which start near their centre
-    kernel: tuple[int, ...] | None = None
-    padding_row: int | None = None
-
-
 def role_of(layer: nn.Module, attribute: str, tensor: Tensor) -> Role:
     # By name, so that the norm layers of other libraries count too.
     if any("Norm" in kind.__name__ for kind in type(layer).__mro__) and not any(layer.children()):
-        return Role(centre=1.0 if attribute in ("weight", "gamma", "scale") else 0.0)
+        return Role(tensor.shape, centre=1.0 if attribute in ("weight", "gamma", "scale") else 0.0)
     if tensor.ndim < 2 or "bias" in attribute:
-        return Role()
+        return Role(tensor.shape)
     if isinstance(layer, _EMBEDDINGS):
-        return Role(is_matrix=True, padding_row=layer.padding_idx)
+        return Role(tensor.shape, is_matrix=True, padding_row=layer.padding_idx)
     fan_in: float = math.prod(tensor.shape[1:])
     kernel = None
     if isinstance(layer, CONVOLUTIONS) and tensor.ndim > 2:
         kernel = tuple(tensor.shape[2:])
         if layer.transposed:  # stored as (in, out / groups, ...), and strides thin the taps out
             fan_in = layer.in_channels / layer.groups * math.prod(kernel) / math.prod(layer.stride)
-    return Role(std=math.sqrt(2 / fan_in), is_matrix=True, kernel=kernel)
+    return Role(tensor.shape, std=math.sqrt(2 / fan_in), is_matrix=True, kernel=kernel)
 
 
 def dropout_rates(net: nn.Module) -> dict[str, float]:

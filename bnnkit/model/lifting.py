@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bnnkit import likelihoods, priors
 from bnnkit.checks import listed
@@ -13,17 +13,17 @@ from bnnkit.data.arrays import check_finite
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.model.bnn import BNN, NOISE, Schema, noise_site
-from bnnkit.model.gains import gain_sites
 from bnnkit.model.layers import last_width, role_of
 from bnnkit.model.network import Network, copy_of
+from bnnkit.model.scales import scale_sites
 from bnnkit.model.site import Site
 from bnnkit.priors import Prior
-from bnnkit.priors.hierarchical import base_of
 
 Rules = Mapping[Any, Prior | None]
 
 _DEFAULT_PRIOR = priors.Gaussian()
 _DEFAULT_LIKELIHOOD = likelihoods.Categorical()
+_START_OF_LOG_SCALES = 0.2
 
 
 def lift(
@@ -53,7 +53,7 @@ def lift(
     module = copy_of(net)
     sites = {name: site_of(module, name, given) for name, given in _assign(module, rules).items()}
     for given in filter(None, rules.values()):
-        if isinstance(base_of(given), priors.Matern) and not any(
+        if isinstance(given.without_scales(), priors.Matern) and not any(
             site.prior == given.for_tensor(tuple(site.shape[2:])) for site in sites.values()
         ):
             raise ValueError(
@@ -73,7 +73,7 @@ def assemble(module: nn.Module, sites: dict[str, Site], likelihood: Likelihood) 
             layer.use_nested_tensor = False  # they warn, and zero the padding only in prediction
     padding = {name: s.padding_row for name, s in sites.items() if s.padding_row is not None}
     network = Network(module, sites, padding)
-    sites = sites | gain_sites(sites)
+    sites = sites | scale_sites(sites)
     if isinstance(likelihood, likelihoods.Gaussian) and likelihood.std is None:
         # Without standardize the number of columns is a guess, which each method corrects by y.
         known = likelihood.standardize is not None
@@ -91,7 +91,23 @@ def site_of(net: nn.Module, name: str, prior: Prior) -> Site:
     # A wide prior would start a deep net with exploding activations, so He's scale is the cap.
     start_std = min(std, role.std) * (1.0 if role.is_matrix and prior.center == "zero" else 0.1)
     prior = prior.for_tensor(role.kernel)
-    return Site(name, tensor.shape, prior, loc, std, start_std, role.padding_row)
+    # No parameter can have these names, since tensors have no children.
+    scales = tuple(
+        _scale_site(f"{name}.{key}", *declared, tensor)
+        for key, declared in prior.latent_scales(role).items()
+    )
+    return Site(name, tensor.shape, prior, loc, std, start_std, role.padding_row, scales)
+
+
+def _scale_site(name: str, prior: Prior, shape: tuple[int, ...], tensor: Tensor) -> Site:
+    sizes = zip(reversed(shape), reversed(tensor.shape), strict=False)
+    if len(shape) > tensor.ndim or any(own not in (1, full) for own, full in sizes):
+        raise ValueError(
+            f"The latent scale {name} has shape {tuple(shape)}, which does not broadcast to its "
+            f"tensor's, {tuple(tensor.shape)}. Derive it from role.shape."
+        )
+    std, zero = prior.spread(1.0), tensor.new_zeros(())
+    return Site(name, torch.Size(shape), prior, zero, std, min(std, _START_OF_LOG_SCALES))
 
 
 def check_net(net: object) -> None:

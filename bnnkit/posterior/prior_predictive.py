@@ -9,7 +9,7 @@ from bnnkit.checks import check_count
 from bnnkit.data.inputs import Inputs, as_inputs, in_pieces, map_inputs
 from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN, check_bnn, noise_columns_of
-from bnnkit.model.gains import with_gains
+from bnnkit.model.scales import apply_scales
 from bnnkit.posterior.over_draws import Draw, stacked
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
@@ -41,7 +41,7 @@ def prior_predictive(bnn: BNN, x: Any, *, draws: int = 100, seed: int | None = N
         bnn = bnn.adapted(noise_columns=noise_columns_of(outputs))
         each = []
         for _ in range(count):
-            weights = with_gains(bnn.sites, {name: s.sample() for name, s in bnn.sites.items()})
+            weights = apply_scales(bnn.sites, {name: s.sample() for name, s in bnn.sites.items()})
             each.append(Draw(weights, bnn.network.statistics(weights, pieces())))
     chain = stacked([stacked(each)])
     samples = Samples.of_run(bnn, chain.weights, "the prior", {}, statistics=chain.statistics)

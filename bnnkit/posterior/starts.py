@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bnnkit.checks import listed
 from bnnkit.model.bnn import BNN, check_bnn
-from bnnkit.model.gains import gain_sites
+from bnnkit.model.scales import scale_sites
 from bnnkit.posterior.base import Posterior
 from bnnkit.run.context import Run
 
@@ -37,9 +37,9 @@ def starting_points(run: Run, init: Init, count: int) -> Tensor:
         if init == "fresh":
             return run.fresh_weights(count)
         return run.layout.flatten(run.bnn.net_weights()).repeat(count, 1)
-    # A fit with fixed gains, such as a trained net, starts the inferred ones at 1.
-    gains = gain_sites(run.bnn.sites)
-    shapes = {name: site.shape for name, site in (gains | init.bnn.sites).items()}
+    # A fit with fixed scales, such as a trained net, starts the inferred ones at 1.
+    scales = scale_sites(run.bnn.sites)
+    shapes = {name: site.shape for name, site in (scales | init.bnn.sites).items()}
     if different := [
         name for name, shape in run.layout.shapes.items() if shapes.get(name) != shape
     ]:
@@ -50,7 +50,7 @@ def starting_points(run: Run, init: Init, count: int) -> Tensor:
     _check_same_names(run.bnn, init)
     starts = {name: w.to(run.bnn.device, run.bnn.dtype) for name, w in init.starts(count).items()}
     return run.layout.flatten(
-        {name: site.loc.expand(count) for name, site in gains.items()} | starts
+        {name: site.loc.expand(count, *site.shape) for name, site in scales.items()} | starts
     )
 
 

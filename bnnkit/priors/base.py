@@ -1,10 +1,10 @@
-"""What every prior has in common: a centre, a spread and a standardised density."""
+"""What a prior supplies: a standardised density, its latent scales and a covariance root."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,19 @@ from bnnkit.checks import check_choice, check_positive
 
 # add_score(out, deviation, alpha) does out += alpha * ∇ log p, at weights = centre + deviation.
 AddScore = Callable[[Tensor, Tensor, float], object]
+# {name: (the prior of a log scale, its shape)}
+LatentScales = dict[str, tuple["Prior", tuple[int, ...]]]
+
+
+class Role(NamedTuple):
+    """What the kind of a layer says about one of its tensors."""
+
+    shape: tuple[int, ...]
+    std: float = 1.0
+    centre: float = 0.0
+    is_matrix: bool = False  # as against biases and norm scales, which start near their centre
+    kernel: tuple[int, ...] | None = None
+    padding_row: int | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,6 +77,21 @@ class Prior(ABC):
     def for_tensor(self, kernel: tuple[int, ...] | None) -> "Prior":
         """The prior that one tensor gets. `kernel` is its filters' shape, if it has any."""
         return self
+
+    def latent_scales(self, role: Role) -> LatentScales:
+        """The log scales u that are inferred for a tensor: its std is multiplied by exp(Σ u).
+
+        Each is a site, "<tensor>.<name>", whose shape broadcasts to `role.shape`.
+        """
+        return {}
+
+    def without_scales(self) -> "Prior":
+        """The prior with all its log scales at zero."""
+        return self
+
+    def covariance_root(self) -> np.ndarray | None:
+        """Lower-triangular L, if z is made of independent blocks of covariance L L'. None: I."""
+        return None
 
     def scorer(self, std: Tensor) -> AddScore:
         """The gradient as an in-place update. Built-in priors replace autograd by a closed form."""

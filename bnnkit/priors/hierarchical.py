@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from bnnkit.checks import check_positive
-from bnnkit.priors.base import AddScore, Prior
+from bnnkit.priors.base import LatentScales, Prior, Role
+from bnnkit.priors.independent import Gaussian
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Hierarchical(Prior):
                 "base must be one prior, got a mapping of them. Wrap each: "
                 "{key: prior and bk.priors.Hierarchical(prior) for key, prior in rules.items()}."
             )
-        if not isinstance(self.base, Prior) or isinstance(self.base, Hierarchical):
+        if not isinstance(self.base, Prior) or self.base.latent_scales(Role((1, 1))):
             raise TypeError(
                 f"base must be a prior with a fixed scale, such as bk.priors.Gaussian(), "
                 f"got {self.base!r}."
@@ -58,10 +59,8 @@ class Hierarchical(Prior):
     def for_tensor(self, kernel: tuple[int, ...] | None) -> Prior:
         return replace(self, base=self.base.for_tensor(kernel))
 
-    def scorer(self, std: Tensor) -> AddScore:
-        return self.base.scorer(std)
+    def latent_scales(self, role: Role) -> LatentScales:
+        return {"log_gain": (Gaussian(self.log_gain_std), ())}
 
-
-def base_of(prior: Prior) -> Prior:
-    """The prior at a gain of 1."""
-    return prior.base if isinstance(prior, Hierarchical) else prior
+    def without_scales(self) -> Prior:
+        return self.base

@@ -74,6 +74,9 @@ class Matern(Prior):
         """The lower-triangular L with K = L L'."""
         return np.linalg.cholesky(self.correlation)
 
+    def covariance_root(self) -> np.ndarray:
+        return self.cholesky
+
     @cached_property
     def _whitener(self) -> np.ndarray:
         return np.linalg.inv(self.cholesky)

@@ -15,9 +15,9 @@ from bnnkit.data.batches import Augment, Minibatches
 from bnnkit.layout import Layout
 from bnnkit.model.binding import bind
 from bnnkit.model.bnn import BNN, check_bnn
-from bnnkit.model.gains import gain_names, with_gains
 from bnnkit.model.layers import CONVOLUTIONS
 from bnnkit.model.network import Weights
+from bnnkit.model.scales import apply_scales, scale_sites
 from bnnkit.run.notes import one_note
 from bnnkit.runtime import (
     Device,
@@ -70,11 +70,16 @@ class Run:
             {name: s.loc + s.start_std * self.randn(count, *s.shape) for name, s in sites}
         )
 
-    def with_gains(self, flat: Tensor, power: int = 1) -> Tensor:
-        """From the sampler's position to the weights or, with `power` -1, back."""
-        if not gain_names(self.bnn.sites):
-            return flat
-        return self.layout.flatten(with_gains(self.bnn.sites, self.layout.views(flat), power))
+    def weights_at(self, position: Tensor, power: int = 1) -> Tensor:
+        """The weights at a sampler's non-centred position. Without latent scales, the same."""
+        if not scale_sites(self.bnn.sites):
+            return position
+        return self.layout.flatten(apply_scales(self.bnn.sites, self.layout.views(position), power))
+
+    with_gains = weights_at
+
+    def position_of(self, weights: Tensor) -> Tensor:
+        return self.weights_at(weights, -1)
 
     def statistics(self, weights: Weights) -> dict[str, Tensor]:
         """The running statistics of the norm layers for one draw, from training batches."""

@@ -15,7 +15,6 @@ from bnnkit.guides.guide import Guide
 from bnnkit.guides.rank_one_mixture import OBJECTIVES
 from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN
-from bnnkit.model.gains import gain_names
 from bnnkit.model.site import Site
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.over_draws import stacked
@@ -101,14 +100,13 @@ class VariationalFit(Samples):
             >>> assert not fit.collapsed()
         """
         ends = [self._family.latent_moments(each) for each in self._parameters[:, -1]]
-        gains = gain_names(self.bnn.sites)
         return [
             name
             for name, site in self.bnn.sites.items()
             if len(site.shape) > 1
             and site.prior.center != "net"
             and any(
-                _is_at_prior(site, mean[name], variance.get(name), mean.get(gains.get(name, "")))
+                _is_at_prior(site, mean[name], variance.get(name), site.log_scale(mean))
                 for mean, variance in ends
             )
         ]
@@ -212,14 +210,14 @@ class StoredDraws(VariationalFit):
 
 
 def _is_at_prior(
-    site: Site, mean: Tensor, variance: Tensor | None, log_gain: Tensor | None
+    site: Site, mean: Tensor, variance: Tensor | None, log_scale: Tensor | None
 ) -> bool:
     distance = (mean - site.loc).abs()
-    std = site.std if log_gain is None else site.std * log_gain.exp()
+    std = site.std if log_scale is None else site.std * log_scale.exp()
     if variance is None:
-        return bool(distance.max() < _VANISHED_POINT * std)
+        return bool((distance < _VANISHED_POINT * std).all())
     spread = variance.sqrt()
-    return bool((distance < spread).all() and spread.min() > _PRIOR_LIKE_SPREAD * std)
+    return bool(((distance < spread) & (spread > _PRIOR_LIKE_SPREAD * std)).all())
 
 
 def restore_family(bnn: BNN, options: dict[str, Any]) -> Family:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from bnnkit import priors
 from bnnkit.gradients.joint import PriorGradient
-from bnnkit.gradients.scales import Stretch
+from bnnkit.gradients.scales import ScaleTransform
 from bnnkit.layout import Layout
-from bnnkit.model.gains import gain_names, log_prior
+from bnnkit.model.scales import log_prior
 from bnnkit.model.site import Site
 
 
@@ -32,24 +32,25 @@ class AtPoint:
         self._score.add_to(out, alpha)
 
 
-class WithGains(AtPoint):
-    """log p at `point` for all sites of a model with hierarchical priors."""
+class WithScales(AtPoint):
+    """log p at `point` for all sites of a model with latent scales."""
 
     def __init__(self, sites: list[Site], point: Tensor) -> None:
         self._by_name = {site.name: site for site in sites}
-        self._stretch = Stretch(self._by_name, point, -1)
-        super().__init__(sites, self._stretch.values)
+        self._scales = ScaleTransform(self._by_name, point, -1)
+        super().__init__(sites, self._scales.values)
         self._weights = self._layout.views(point)
-        sizes = {gain: self._by_name[name].size for name, gain in gain_names(self._by_name).items()}
+        # The log Jacobian is linear in each log scale, with the number of weights that it covers.
+        sizes = {u.name: site.size / u.size for site in sites for u in site.scales}
         self._volume = self._layout.spread(point.new_tensor([sizes.get(s.name, 0) for s in sites]))
 
     def value(self, variance: Tensor | None = None) -> Tensor:
         return log_prior(self._by_name, self._weights).double()
 
     def add_gradient(self, out: Tensor, alpha: float) -> None:
-        self._stretch.update()
-        super().add_gradient(self._stretch.gradient, alpha)
-        self._stretch.add_gradient(out)
+        self._scales.update()
+        super().add_gradient(self._scales.gradient, alpha)
+        self._scales.add_gradient(out)
         out.sub_(self._volume, alpha=alpha)
 
 
@@ -108,8 +109,8 @@ def prior_terms(
     sites: list[Site], mean: Tensor, draw: Tensor, *, is_diagonal: bool
 ) -> Iterator[tuple[slice, AtPoint]]:
     """Terms that cover `sites`, each with its span of the [chains, size] buffers."""
-    if gain_names({site.name: site for site in sites}):
-        yield slice(None), WithGains(sites, draw)
+    if any(site.scales for site in sites):
+        yield slice(None), WithScales(sites, draw)
         return
     # By exact type, as a user's subclass may have another density.
     kinds: dict[type, type[AtPoint]] = {priors.Gaussian: Quadratic, priors.Laplace: Folded}
@@ -126,7 +127,6 @@ def prior_terms(
 def _precision(site: Site) -> Tensor:
     """The diagonal of a Gaussian site's precision matrix."""
     unit = site.loc.new_ones(())
-    if isinstance(site.prior, priors.Matern):
-        inverse = torch.cholesky_inverse(torch.tensor(site.prior.cholesky))
-        unit = inverse.diagonal().reshape(site.prior.kernel).to(unit)
-    return (unit / site.std**2).expand(site.shape)
+    if (root := site.density.covariance_root()) is not None:
+        unit = torch.cholesky_inverse(torch.tensor(root)).diagonal().to(unit)
+    return (unit / site.std**2).repeat(site.size // unit.numel()).view(site.shape)

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from bnnkit.checks import listed
 from bnnkit.model.bnn import BNN
-from bnnkit.model.layers import Role, role_of
+from bnnkit.model.layers import role_of
 from bnnkit.model.lifting import check_net
 from bnnkit.posterior.samples import Samples
+from bnnkit.priors.base import Role
 
 TrainedNets = nn.Module | Iterable[nn.Module] | Samples
 

@@ -14,11 +14,11 @@ from torch import nn
 
 import bnnkit as bk
 from bnnkit.gradients.joint import JointGradient
-from bnnkit.model.gains import independent_log_prior
+from bnnkit.model.scales import noncentred_log_prior
 from bnnkit.priors import Gaussian, Hierarchical, Laplace, Matern, StudentT
 from bnnkit.run.context import start_run
 from bnnkit.schedules import Constant, Cyclical
-from bnnkit.variational.prior_terms import WithGains
+from bnnkit.variational.prior_terms import WithScales
 from tests.oracles import assert_mean_is
 
 QUIET = {"seed": 0, "progress": False}
@@ -73,11 +73,11 @@ def test_both_gradients_are_those_of_autograd(base, seed):
         batch = next(run.batches.endless(2))
         by_z, by_w = torch.zeros_like(point), torch.zeros_like(point)
         JointGradient(run, point).add_to(by_z, batch, 0.5)
-        WithGains(list(sites.values()), point).add_gradient(by_w, 0.5)
+        WithScales(list(sites.values()), point).add_gradient(by_w, 0.5)
 
         def joint(z):
-            likelihood = run.bnn.log_likelihood(views(run.with_gains(z)), *data)
-            return likelihood + independent_log_prior(sites, views(z))
+            likelihood = run.bnn.log_likelihood(views(run.weights_at(z)), *data)
+            return likelihood + noncentred_log_prior(sites, views(z))
 
         for chain in range(2):
             torch.testing.assert_close(2 * by_z[chain], torch.func.grad(joint)(point[chain]))
