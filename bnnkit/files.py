@@ -7,6 +7,7 @@ import mmap
 import os
 import shutil
 import sys
+import tempfile
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -111,6 +112,24 @@ def read_stored(path: PathLike) -> Stored:
     return Stored(metadata["kind"], tensors, json.loads(metadata["header"]))
 
 
+def newer_version(path: Path, version: int) -> ValueError:
+    return ValueError(
+        f"{path} has format version {version}, and this bnnkit reads up to {FORMAT_VERSION}. "
+        "Upgrade bnnkit."
+    )
+
+
+def writable_folder(path: PathLike, option: str, inner: str = "") -> Path:
+    """Tried before the work, so that none is lost to a bad folder."""
+    folder = Path(path).expanduser().absolute() / inner
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"{option}{path} is not a writable folder ({error.strerror}).") from None
+    return folder
+
+
 def remove_partials(target: Path) -> None:
     """Delete what a process left behind that was killed while it wrote `target`."""
     for partial in target.parent.glob(f"{_partial_prefix(target)}*.partial"):
@@ -194,9 +213,5 @@ def _check_format(source: Path, metadata: Mapping[str, str]) -> None:
             f"{source} is a safetensors file that bnnkit did not write. "
             "Give a file that `save` wrote."
         )
-    version = metadata["format_version"]
-    if int(version) > FORMAT_VERSION:
-        raise ValueError(
-            f"{source} has format version {version}, and this bnnkit reads up to "
-            f"{FORMAT_VERSION}. Upgrade bnnkit."
-        )
+    if (version := int(metadata["format_version"])) > FORMAT_VERSION:
+        raise newer_version(source, version)

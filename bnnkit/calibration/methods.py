@@ -5,8 +5,13 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from bnnkit.calibration.calibrator import Calibrator, choose_log_zero, class_texts, finite_logs
-from bnnkit.calibration.fitting import DiagonalMap, FullMap, LinearMap, fit_inverse_temperature
-from bnnkit.calibration.search import choose_strengths
+from bnnkit.calibration.fitting import (
+    DiagonalMap,
+    FullMap,
+    LinearMap,
+    choose_strengths,
+    fit_inverse_temperature,
+)
 from bnnkit.checks import check_choice, check_positive, listed
 from bnnkit.metrics.probabilities import (
     ClassProbabilities,

@@ -10,6 +10,7 @@ import torch
 
 from bnnkit.checks import check_count
 from bnnkit.cli import choices
+from bnnkit.files import writable_folder
 from bnnkit.priors import Prior
 from bnnkit.runtime import choose_seed, seeded
 
@@ -60,7 +61,5 @@ def given(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
 
 
 def out_folder(options: argparse.Namespace) -> Path:
-    from bnnkit.lab.preparing import writable_folder  # here, so that --help loads no plots
-
     writable_folder(options.out, "--out ")
     return options.out.expanduser()

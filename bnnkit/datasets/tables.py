@@ -1,15 +1,21 @@
-"""The small sets that come without a test part: the digits and the wines."""
+"""The small sets: digits, wines, and UCI regressions split by Hernández-Lobato and Adams (2015).
 
+A CSV file that a spreadsheet has saved again gives the same values.
+"""
+
+import csv
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-from bnnkit.checks import check_count, listed
-from bnnkit.datasets.cells import published_values, read_cells
-from bnnkit.datasets.sources import Source, WrongContentError
+from bnnkit.checks import check_choice, check_count, listed
+from bnnkit.datasets.sources import Source, WrongContentError, check_md5, md5
 from bnnkit.datasets.split import Split, as_pair
 from bnnkit.files import PathLike
 
@@ -82,10 +88,111 @@ def _stratified_rows(y: np.ndarray, seed: int) -> list[np.ndarray]:
 
 def _read_wine(path: Path, *, colour: str) -> np.ndarray:
     rows, checksum = WINE_TABLES[colour]
-    table = read_cells(path)
+    table = _read_cells(path)
     table.columns = table.columns.str.lower().str.replace(r"[\s_.]+", " ", regex=True).str.strip()
     missing = [name for name in WINE_COLUMNS if name not in table.columns]
     if missing:
         raise WrongContentError(f"does not name {listed(missing, most=3)} in its first line")
     cells = table.loc[:, ~table.columns.duplicated()][list(WINE_COLUMNS)]
-    return published_values(cells, rows, f"{colour} wines", checksum)
+    return _published_values(cells, rows, f"{colour} wines", checksum)
+
+
+class Table(NamedTuple):
+    title: str
+    rows: int
+    features: int
+    target: str
+    checksum: str
+
+
+TABLES = {
+    "yacht": Table(
+        "Yacht Hydrodynamics", 308, 6, "residuary resistance", "ad3dae47fc755710a5a6eb395818c8a6"
+    ),
+    "energy": Table(
+        "Energy Efficiency", 768, 8, "heating load", "b052e8a1b1fb2b3a1ff51e6a6f268347"
+    ),
+    "concrete": Table(
+        "Concrete Compressive Strength", 1030, 8, "strength", "47a59b1881a01c2177e78f6b07535751"
+    ),
+}
+SPLITS = 20
+
+
+def uci(name: str, *, split: int = 0, root: PathLike | None = None) -> Split:
+    """The regression set "yacht", "energy" or "concrete", in one of its 20 standard 90/10 splits.
+
+    The features are standardised by the training rows, and the targets [N] keep their units.
+    There is no download: `uci/NAME.csv` must lie under `root`, which is as for `mnist`.
+
+    Examples:
+        >>> train, test = bk.datasets.uci("yacht", split=3, root="~/data")
+    """
+    check_choice("name", name, TABLES)
+    if check_count("split", split, minimum=0) >= SPLITS:
+        raise ValueError(f"split must be from 0 to {SPLITS - 1}, got {split}.")
+    table = TABLES[name]
+    layout = (
+        f"Save the UCI repository's {table.title} as {name}.csv: a line of column names, then its "
+        f"{table.rows:,} rows in the published order, each with the {table.features} features and "
+        f"the {table.target}."
+    )
+    source = Source(table.title, None, ("uci",), layout)
+    values = source.load([f"{name}.csv"], partial(_read_uci, table=table), root, download=False)
+    train, test = _standard_rows(table.rows, split)
+    x, y = values[:, :-1], values[:, -1]
+    x = (x - x[train].mean(0)) / x[train].std(0)
+    inputs, targets = (torch.tensor(part, dtype=torch.float32) for part in (x, y))
+    return Split((inputs[train], targets[train]), (inputs[test], targets[test]))
+
+
+def _standard_rows(rows: int, split: int) -> tuple[np.ndarray, np.ndarray]:
+    """The standard splits are successive shuffles by this stream, which NumPy keeps frozen."""
+    stream = np.random.RandomState(1)
+    order = [stream.permutation(rows) for _ in range(split + 1)][-1]
+    cut = round(0.9 * rows)
+    return np.sort(order[:cut]), order[cut:]
+
+
+def _read_uci(path: Path, *, table: Table) -> np.ndarray:
+    cells = _read_cells(path)
+    columns = table.features + 1
+    if cells.shape[1] < columns:
+        raise WrongContentError(f"has {cells.shape[1]} of the {columns} columns")
+    # The published energy table goes on with a second target, the cooling load.
+    return _published_values(
+        cells.iloc[:, :columns], table.rows, f"in {table.title}", table.checksum
+    )
+
+
+def _read_cells(path: Path) -> pd.DataFrame:
+    """The text of each cell, under the names in the first line."""
+    try:
+        return pd.read_csv(
+            path, sep=None, engine="python", encoding="utf-8-sig", dtype=str, na_filter=False
+        ).fillna("")
+    except (ValueError, csv.Error) as error:
+        raise WrongContentError(f"is not a CSV table in UTF-8 ({error})") from None
+
+
+def _published_values(cells: pd.DataFrame, rows: int, of: str, checksum: str) -> np.ndarray:
+    """The numbers in `cells`, if there are `rows` rows whose millionths have that MD5."""
+    cells = cells[(cells != "").any(axis="columns")]
+    # Taking a comma for the decimal mark is safe, because the checksum catches a wrong guess.
+    numbers = cells.apply(lambda c: pd.to_numeric(c.str.replace(",", "."), errors="coerce"))
+    values = numbers.to_numpy(float)
+    if not np.isfinite(values).all():
+        row, column = np.argwhere(~np.isfinite(values))[0]
+        raise WrongContentError(
+            f"has {cells.iat[row, column]!r} in place of a number in data row {row + 1}, "
+            f"column {cells.columns[column]!r}"
+        )
+    if len(values) != rows:
+        raise WrongContentError(f"has {len(values):,} rows, but there are {rows:,} {of}")
+    millionths = np.rint(values * 1e6) + 0.0  # Adding zero turns -0 into 0.
+    check_md5(
+        md5(millionths.astype("<f8").tobytes()),
+        checksum,
+        "the published values: some were rounded, edited or sorted",
+    )
+    return millionths / 1e6

@@ -9,8 +9,7 @@ from bnnkit.checks import check_choice, check_count
 from bnnkit.guides.factored import factorable
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
-from bnnkit.guides.rank_one import Objective
-from bnnkit.guides.rank_one_mixture import OBJECTIVES
+from bnnkit.guides.rank_one import OBJECTIVES, Objective
 from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN, check_bnn
 

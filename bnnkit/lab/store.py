@@ -1,24 +1,112 @@
-"""Finished cells on disk: one JSON file each, named by its key. Only the driver writes them."""
+"""Finished cells on disk: one JSON file each, which only the driver writes.
 
+A file is named by its key: a digest of what makes this cell and no other. Labels do not, so
+renaming one keeps its cells.
+"""
+
+import functools
+import hashlib
+import itertools
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from bnnkit.baselines import train
+from bnnkit.data.sources import LazyRows, open_data
 from bnnkit.errors import warn
-from bnnkit.files import write_atomically
-from bnnkit.lab.job import Outcome
-from bnnkit.lab.keys import key_of
+from bnnkit.files import FORMAT_VERSION, newer_version, write_atomically
+from bnnkit.lab.job import Job, Outcome
+from bnnkit.lab.plan import Cell, unwrap
+from bnnkit.mcmc import sgmcmc
+from bnnkit.model import lift
+from bnnkit.runtime import seeded
+from bnnkit.storage.code import FIRST_RELEASE
+from bnnkit.storage.fingerprint import Fingerprints
 from bnnkit.storage.identity import Identity
 
-CELL_VERSION = 1
 _FORMAT = "bnnkit cell"
 
 
-class _NewerError(Exception):
-    pass
+def identify_cells(job: Job, fingerprint: Fingerprints) -> list[Identity]:
+    """For each cell, a digest of each thing that its result depends on."""
+    shared = {
+        "bnnkit": FIRST_RELEASE,
+        "net": fingerprint((job.net, job.default_dtype), blank=tuple(job.net.parameters())),
+        "likelihood": fingerprint(job.likelihood),
+        "train": _training_data(job.train, fingerprint),
+        "test": fingerprint(tuple(job.test)),
+        "ood": fingerprint(job.ood),
+    }
+    digests: dict[int, str] = {}
+
+    def once(value: Any) -> str:
+        return digests.get(id(value)) or digests.setdefault(id(value), fingerprint(value))
+
+    priors = {id(cell.prior): cell.prior for cell in job.cells}
+
+    @functools.cache
+    def weights(prior: int, starts_afresh: bool) -> str:
+        return fingerprint(_weights_in_use(job, priors[prior], starts_afresh))
+
+    return [
+        {
+            **shared,
+            "weights": weights(id(cell.prior), _starts_afresh(cell)),
+            "prior": once(cell.prior),
+            "method": once(cell.method),
+            "settings": fingerprint(sorted((k, once(v)) for k, v in cell.settings.items())),
+            "seed": str(cell.seed),
+        }
+        for cell in job.cells
+    ]
+
+
+def key_of(identity: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _starts_afresh(cell: Cell) -> bool:
+    function, bound = unwrap(cell.method)
+    return function in (sgmcmc, train) and (bound | cell.settings).get("init", "fresh") == "fresh"
+
+
+def _weights_in_use(job: Job, prior: Any, starts_afresh: bool) -> dict[str, Tensor]:
+    """Values that a fit is known to discard are left out: each run of a script draws them anew."""
+    weights: dict[str, Any] = dict(job.net.named_parameters())
+    if starts_afresh:
+        for name, site in lift(job.net, prior, job.likelihood).sites.items():
+            if name in weights and site.padding_row is None:
+                weights[name] = site.loc, site.std
+    return weights
+
+
+def _training_data(data: Any, fingerprint: Fingerprints) -> str:
+    batch_size = getattr(data, "batch_size", None)
+    source = open_data(data)
+    if not isinstance(source, LazyRows):
+        return fingerprint((tuple(source), batch_size))
+    # The rows show a changed file, and the object a changed transform. The rows also stand for
+    # anything opaque in the object, such as an open HDF5 file.
+    own = Fingerprints()
+    first, again = (_rows(source, own, most=1) for _ in range(2))
+    rows = _rows(source, own, targets_only=first != again)
+    digest = own((source, batch_size, rows))
+    fingerprint.modules |= own.modules
+    return digest
+
+
+def _rows(
+    source: LazyRows, fingerprint: Fingerprints, most: int | None = None, targets_only: bool = False
+) -> list[str]:
+    with seeded(0, torch.device("cpu")):
+        batches = itertools.islice(source.scan(), most)
+        return [fingerprint(y if targets_only else (x, y)) for x, y in batches]
 
 
 class CellStore:
@@ -27,20 +115,23 @@ class CellStore:
 
     def read(self, key: str) -> Outcome | None:
         path = self.folder / f"{key}.json"
-        try:
-            return _outcome(_record(path))
-        except FileNotFoundError:
+        if not path.exists():
             return None
-        except _NewerError as error:
-            raise ValueError(str(error)) from None
+        try:
+            record = json.loads(path.read_bytes())
+            if record["format"] != _FORMAT:
+                raise ValueError(f"its format is {record['format']!r}")
+            if (version := record["format_version"]) <= FORMAT_VERSION:
+                return _outcome(record)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             warn(f"{path} is damaged ({error!r}), so its cell runs again.")
             return None
+        raise newer_version(path, version)
 
     def write(self, identity: Identity, labels: dict[str, Any], outcome: Outcome) -> None:
         record = {
             "format": _FORMAT,
-            "format_version": CELL_VERSION,
+            "format_version": FORMAT_VERSION,
             "labels": {name: _stored(label) for name, label in labels.items()},
             "identity": identity,
             "verdict": outcome.verdict,
@@ -57,8 +148,9 @@ class CellStore:
         """The usual reason for a script's not going on where it stopped."""
         wanted = {key_of(identity | {"weights": ""}) for identity in missing}
         for path in self.folder.glob("*.json") if wanted else ():
-            with suppress(ValueError, TypeError, KeyError, OSError, _NewerError):
-                if key_of(_record(path)["identity"] | {"weights": ""}) not in wanted:
+            with suppress(ValueError, TypeError, KeyError, OSError):
+                identity = json.loads(path.read_bytes())["identity"]
+                if key_of(identity | {"weights": ""}) not in wanted:
                     continue
                 warn(
                     f"{self.folder} holds cells of this sweep for a net with other weights, which "
@@ -68,27 +160,10 @@ class CellStore:
                 return
 
 
-def _record(path: Path) -> dict[str, Any]:
-    record = json.loads(path.read_bytes())
-    if record["format"] != _FORMAT:
-        raise ValueError(f"its format is {record['format']!r}")
-    if record["format_version"] > CELL_VERSION:
-        raise _NewerError(
-            f"{path} has format version {record['format_version']}, and this bnnkit reads up to "
-            f"{CELL_VERSION}. Upgrade bnnkit."
-        )
-    return record
-
-
 def _outcome(record: dict[str, Any]) -> Outcome:
-    return Outcome(
-        verdict=record["verdict"],
-        reason=record["reason"],
-        metrics={name: float(value) for name, value in record["metrics"].items()},
-        r_hat=float(record["r_hat"]),
-        seconds=float(record["seconds"]),
-        warnings=list(record["warnings"]),
-    )
+    metrics = {name: float(value) for name, value in record["metrics"].items()}
+    numbers = float(record["r_hat"]), float(record["seconds"])
+    return Outcome(record["verdict"], record["reason"], metrics, *numbers, list(record["warnings"]))
 
 
 def _stored(value: Any) -> Any:

@@ -11,9 +11,16 @@ from matplotlib.axes import Axes
 
 from bnnkit.checks import check_choice
 from bnnkit.files import PathLike, write_atomically
-from bnnkit.lab.comparisons import FALSE_CLAIM_RATE, compare
 from bnnkit.lab.curves import METRIC_NAMES, default_axis, draw_curves
-from bnnkit.lab.findings import Finding, about_convergence, about_cooling, about_priors, curve_name
+from bnnkit.lab.findings import (
+    FALSE_CLAIM_RATE,
+    Finding,
+    about_convergence,
+    about_cooling,
+    about_priors,
+    compare,
+    curve_name,
+)
 from bnnkit.lab.tables import Design, label_text, point_name, summarise, to_csv
 from bnnkit.report.figures import Picture, draw_picture
 from bnnkit.report.page import fill, framed

@@ -11,13 +11,11 @@ from torch import nn
 import bnnkit
 from bnnkit.checks import check_count, listed
 from bnnkit.errors import warn
-from bnnkit.files import PathLike
+from bnnkit.files import PathLike, writable_folder
 from bnnkit.lab.executors import check_executor, run_cells
-from bnnkit.lab.job import DIVERGED, Job, Outcome
-from bnnkit.lab.keys import identify_cells, key_of
+from bnnkit.lab.job import DIVERGED, Job, Outcome, prepare_job
 from bnnkit.lab.plan import Method, name_of, plan_cells, read_grid, read_priors
-from bnnkit.lab.preparing import prepare_job, writable_folder
-from bnnkit.lab.store import CellStore
+from bnnkit.lab.store import CellStore, identify_cells, key_of
 from bnnkit.lab.study import Study
 from bnnkit.lab.tables import CLASS_METRICS, REGRESSION_METRICS, Design, idle_settings, tabulate
 from bnnkit.likelihoods import Categorical

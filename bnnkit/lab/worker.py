@@ -1,23 +1,28 @@
-"""How a job travels to another process, and what runs there."""
+"""How a job travels to another process, and what runs there, on which GPU."""
 
+import getpass
 import os
 import pickle
 import signal
 import socket
+import tempfile
 import threading
 import time
 import uuid
 import weakref
 from collections.abc import Iterable
-from functools import cached_property
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache, cached_property
+from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
+import filelock
 import psutil
+import torch
 import tqdm
 
-from bnnkit.lab.gpus import own_card
 from bnnkit.lab.job import Job, Outcome
 
 _SECONDS_PER_LOOK = 1.0
@@ -77,7 +82,7 @@ def work(token: str, index: int, content: bytes | None = None) -> Answer:
             job = _jobs[token] = _unpack(content)
             _latest.append(job)
     try:
-        with own_card():
+        with own_gpu():
             return job.run(index)
     except KeyboardInterrupt:
         return Interrupted()
@@ -112,3 +117,26 @@ def serve(driver: int) -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def own_gpu() -> AbstractContextManager[Any]:
+    """Inside it, "cuda" is this worker's GPU. With one GPU or none there is no choice."""
+    gpus = torch.cuda.device_count()
+    return torch.cuda.device(_own_number()[0] % gpus) if gpus > 1 else nullcontext()
+
+
+def claim_number(folder: Path) -> tuple[int, filelock.BaseFileLock]:
+    """The lowest free number, and the lock that holds it. A process that dies frees its number."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    number = 0
+    while True:
+        lock = filelock.FileLock(folder / f"{number}.lock", thread_local=False)
+        with suppress(filelock.Timeout):
+            lock.acquire(blocking=False)
+            return number, lock
+        number += 1
+
+
+@cache
+def _own_number() -> tuple[int, filelock.BaseFileLock]:
+    return claim_number(Path(tempfile.gettempdir(), f"bnnkit-cards-{getpass.getuser()}"))

@@ -1,12 +1,10 @@
 """Plots. Each function draws on `ax=`, or on a new figure, and returns the Axes."""
 
 from bnnkit.plots.classification import accuracy_coverage, reliability
-from bnnkit.plots.convergence import ess, ranks, rhat, temperatures, traces
-from bnnkit.plots.cycle import cycle_profile
+from bnnkit.plots.convergence import cycle_profile, elbo, ess, ranks, rhat, temperatures, traces
 from bnnkit.plots.inspection import calibration_matrix, most_uncertain
 from bnnkit.plots.prior import prior_predictive
 from bnnkit.plots.regression import bands, predicted_vs_observed
-from bnnkit.plots.variational import elbo
 from bnnkit.plots.weights import degrees_of_freedom, weight_covariance, weight_histogram, weight_qq
 
 __all__ = [

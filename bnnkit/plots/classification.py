@@ -1,6 +1,7 @@
 """Pictures of class probabilities. Each takes a `Prediction` or any classifier's probabilities."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,9 +9,7 @@ from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter, StrMeth
 
 from bnnkit import decisions, metrics
 from bnnkit.metrics.classification import Bins, confidence_bins
-from bnnkit.plots.style import GREY, axes, colour, literal
-
-_MARKERS = "os^Dv"  # so that models stay apart in black and white
+from bnnkit.plots.style import GREY, axes, colour, legend, literal
 
 
 def reliability(prediction: object, y: object, *, bins: int = 15, ax: Axes | None = None) -> Axes:
@@ -29,19 +28,12 @@ def reliability(prediction: object, y: object, *, bins: int = 15, ax: Axes | Non
         count, stated, happened = (t[totals.rows > 0].numpy() for t in totals)
         if len(models) == 1:
             ax.vlines(stated / count, *_wilson(happened, count), color=colour(0), alpha=0.3)
-        ax.plot(
-            stated / count,
-            happened / count,
-            color=colour(position),
-            marker=_MARKERS[position % len(_MARKERS)],
-            markersize=4,
-            linewidth=1.2,
-            label=_legend_entry(f"ECE {totals.calibration_error():.3f}", label),
-        )
+        entry = _legend_entry(f"ECE {totals.calibration_error():.3f}", label)
+        ax.plot(stated / count, happened / count, lw=1.2, label=entry, **_look(position))
     # The space under accuracy 0 holds the counts, so the plot stays inside the one Axes.
     ax.set(xlim=(0, 1.015), ylim=(-0.33, 1.04), xlabel="Confidence", yticks=np.linspace(0, 1, 6))
     ax.set_ylabel("Accuracy", y=0.61)
-    ax.legend(loc="upper left", fontsize="small", frameon=False)
+    legend(ax, "upper left")
     _draw_counts(ax, list(models.values()))
     return ax
 
@@ -60,21 +52,18 @@ def accuracy_coverage(prediction: object, y: object, *, ax: Axes | None = None) 
     }
     ax = axes(ax)
     for position, (label, curve) in enumerate(models.items()):
-        ax.plot(
-            curve["coverage"],
-            curve["accuracy"],
-            color=colour(position),
-            linewidth=1.4,
-            marker=_MARKERS[position % len(_MARKERS)],
-            markersize=4,
-            markevery=[0, -1],
-            label=label,
-        )
+        points = curve["coverage"], curve["accuracy"]
+        ax.plot(*points, lw=1.4, markevery=[0, -1], label=label, **_look(position))
     ax.set(xlim=(0, 1.02), xlabel="Rows kept, most confident first", ylabel="Accuracy of kept rows")
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.legend(loc="lower left", fontsize="small", frameon=False)
+    legend(ax, "lower left")
     return ax
+
+
+def _look(position: int) -> dict[str, Any]:
+    """The markers keep models apart in black and white."""
+    return {"color": colour(position), "marker": "os^Dv"[position % 5], "markersize": 4}
 
 
 def _by_label(prediction: object) -> Mapping[object, object]:

@@ -9,9 +9,22 @@ from scipy import stats
 
 from bnnkit.checks import check_choice, listed
 from bnnkit.diagnostics.mixing import MIN_DRAWS_FOR_ARVIZ, Mixing
+from bnnkit.diagnostics.settling import TOLERANCE
 from bnnkit.diagnostics.temperature import OVERALL
 from bnnkit.diagnostics.verdict import LOW_ESS, Diagnostics
-from bnnkit.plots.style import BLUE, GREY, LIGHT_GREY, ORANGE, PALETTE, RED, axes, colour, literal
+from bnnkit.plots.style import (
+    BLUE,
+    GREY,
+    LIGHT_GREY,
+    ORANGE,
+    PALETTE,
+    RED,
+    axes,
+    colour,
+    legend,
+    literal,
+)
+from bnnkit.variational.posterior import VariationalFit
 
 _MOST_TENSORS = 12
 
@@ -39,7 +52,7 @@ def rhat(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
     if mixing.obstacle is None:
         ax.axvline(mixing.limits.typical, color=ORANGE, linestyle="--", label="limit for 95%")
         ax.axvline(mixing.limits.worst, color=RED, label="limit for all")
-        legend_above(ax)
+        _legend_above(ax)
     infinite = len(values) - len(finite)
     ax.set_xlabel(r"$\hat{R}$" + (f" (infinite for {infinite:,} more)" if infinite else ""))
     _count_axis(ax)
@@ -61,7 +74,7 @@ def ess(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
     ax.axvline(mixing.chains * mixing.draws, color=GREY, linestyle="--", label="number of draws")
     ax.set_xlabel("effective sample size")
     _count_axis(ax)
-    legend_above(ax)
+    _legend_above(ax)
     return ax
 
 
@@ -75,12 +88,9 @@ def traces(report: Diagnosed, *, quantity: str | None = None, ax: Axes | None = 
     """
     name, values = _trace(_mixing(report), quantity)
     ax = axes(ax)
-    marker = "." if values.shape[1] <= 50 else None
-    for chain, series in enumerate(values):
-        ax.plot(series, color=colour(chain), linewidth=1, marker=marker, ms=4, label=str(chain))
+    _draw_chains(ax, np.arange(values.shape[1]), values, 1)
     ax.set(xlabel="draw", ylabel=literal(name))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    chain_legend(ax, len(values))
     return ax
 
 
@@ -129,7 +139,7 @@ def temperatures(
     Examples:
         >>> bk.plots.temperatures(report, kind="kinetic")
     """
-    measured = diagnostics_of(report).temperatures
+    measured = _diagnostics_of(report).temperatures
     if measured is None:
         raise ValueError("This report has no temperatures. Only bk.sgmcmc records them.")
     check_choice("kind", kind, measured.kinds)
@@ -161,7 +171,61 @@ def temperatures(
     return ax
 
 
-def diagnostics_of(report: Diagnosed) -> Diagnostics:
+def cycle_profile(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
+    """The log-likelihood along a cycle, against that of its draw, averaged over cycles and chains.
+
+    Settled chains stay in the band, or sag in proportion to lr, like the dashed line.
+
+    Examples:
+        >>> bk.plots.cycle_profile(bk.diagnose(samples, (x_test, y_test)))
+    """
+    dynamics = _diagnostics_of(report).dynamics
+    if dynamics is None or (settling := dynamics.settling) is None:
+        raise ValueError(
+            "This report has no cycle profile. It needs a run of bk.sgmcmc with a Cyclical "
+            "schedule, at least 3 epochs per cycle, and 2 kept cycles."
+        )
+    position, lr, gap, error = settling.table[["position", "lr", "gap", "error"]].to_numpy().T
+    ax = axes(ax)
+    ax.axhspan(-TOLERANCE, TOLERANCE, color=LIGHT_GREY)
+    late = position > settling.late_from
+    if settling.late < 0:
+        following = np.append(lr, 0) * settling.late / lr[late].mean()
+        ax.plot([*position, 1], following, color=GREY, ls="--", lw=1, label="in proportion to lr")
+    tone = BLUE if settling.fault is None else RED
+    ax.errorbar(position, gap, yerr=error, color=tone, marker="o", ms=4, label="measured")
+    ax.plot(1, 0, color="black", marker="D", ms=5, ls="", clip_on=False, label="draw")
+    ax.set(xlabel="share of the cycle", ylabel="log-likelihood − draw's (sd)", xlim=(0, 1))
+    _legend_above(ax)
+    return ax
+
+
+def elbo(fit: VariationalFit | Diagnosed, *, ax: Axes | None = None) -> Axes:
+    """The ELBO of each restart over the run, from the result of `bk.svi` or from its report.
+
+    The first climb may run off the bottom. A finished fit ends each cycle at the same height.
+
+    Examples:
+        >>> bk.plots.elbo(bk.svi(guide, (x, y), chains=4))
+    """
+    diagnostics = getattr(fit, "diagnostics", fit)
+    trace = fit.trace if isinstance(fit, VariationalFit) else getattr(diagnostics, "elbo", None)
+    if trace is None:
+        raise TypeError(
+            f"This plot takes the result of bk.svi or its report, and this {type(fit).__name__} "
+            "has no ELBO."
+        )
+    steps, values = trace.steps.numpy(), trace.elbo.numpy()
+    ax = axes(ax)
+    _draw_chains(ax, steps, values, 0.8)
+    low, high = values[:, len(steps) // 10 :].min(), values.max()
+    if high > low:
+        ax.set_ylim(np.array([low, high]) + (high - low) * np.array([-0.3, 0.05]))
+    ax.set(xlabel="step", ylabel="ELBO (nats)")
+    return ax
+
+
+def _diagnostics_of(report: Diagnosed) -> Diagnostics:
     found = getattr(report, "diagnostics", report)
     if not isinstance(found, Diagnostics):
         raise TypeError(
@@ -171,7 +235,7 @@ def diagnostics_of(report: Diagnosed) -> Diagnostics:
 
 
 def _mixing(report: Diagnosed) -> Mixing:
-    diagnostics = diagnostics_of(report)
+    diagnostics = _diagnostics_of(report)
     if diagnostics.mixing is None:
         raise ValueError(f"This report has no chains to plot. {diagnostics.reasons[0]}")
     return diagnostics.mixing
@@ -202,25 +266,19 @@ def _count_axis(ax: Axes) -> None:
     ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
 
-def legend_above(ax: Axes, columns: int = 3) -> None:
+def _legend_above(ax: Axes, columns: int = 3) -> None:
     """In a row above the Axes, where it can hide no data."""
-    ax.legend(
-        loc="lower right",
-        bbox_to_anchor=(1, 1),
-        ncols=columns,
-        frameon=False,
-        fontsize="small",
-        borderaxespad=0,
-        handlelength=1.4,
-        handletextpad=0.4,
-        columnspacing=1,
-    )
+    tight = {"borderaxespad": 0, "handlelength": 1.4, "handletextpad": 0.4, "columnspacing": 1}
+    legend(ax, "lower right", bbox_to_anchor=(1, 1), ncols=columns, **tight)
 
 
-def chain_legend(ax: Axes, chains: int) -> None:
-    if 1 < chains <= len(PALETTE):
-        ax.lines[-chains].set_label("chain 0")
-        legend_above(ax, columns=chains)
+def _draw_chains(ax: Axes, x: np.ndarray, values: np.ndarray, width: float) -> None:
+    marker = "." if len(x) <= 50 else None
+    for chain, series in enumerate(values):
+        label = str(chain) if chain else "chain 0"
+        ax.plot(x, series, color=colour(chain), lw=width, marker=marker, ms=4, label=label)
+    if 1 < len(values) <= len(PALETTE):
+        _legend_above(ax, columns=len(values))
 
 
 def _shortened(name: str, most: int = 28) -> str:

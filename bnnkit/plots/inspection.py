@@ -10,7 +10,7 @@ from bnnkit.calibration import Calibrator
 from bnnkit.checks import check_choice, check_count
 from bnnkit.data.arrays import as_tensor
 from bnnkit.metrics.probabilities import as_probabilities, class_names, true_classes
-from bnnkit.plots.style import BLUE, GREEN, axes, literal
+from bnnkit.plots.style import BLUE, GREEN, axes, heat_map, literal
 from bnnkit.posterior.prediction import Prediction
 
 _MOST_IMAGES = 64
@@ -81,10 +81,7 @@ def calibration_matrix(calibrator: Calibrator, *, ax: Axes | None = None) -> Axe
     weight, size = calibrator.weight.numpy(), len(calibrator.bias)
     limit = np.abs(weight).max()
     ax = axes(ax)
-    ax.grid(False)
-    ax.spines[:].set_visible(False)
-    image = ax.imshow(weight, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
-    ax.figure.colorbar(image, ax=ax, label="Weight").ax.tick_params(labelsize="small")
+    heat_map(ax, weight, limit, {"label": "Weight"}, cmap="RdBu", aspect="auto")
     ax.set(xlabel="Log-probability of class", ylabel="Calibrated logit of class")
     if size <= _MOST_NAMED_CLASSES:
         names = [literal(name) for name in calibrator.classes or range(size)]

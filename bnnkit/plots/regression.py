@@ -11,7 +11,7 @@ from torch import Tensor
 from bnnkit.checks import listed
 from bnnkit.data.arrays import as_tensor, check_finite
 from bnnkit.data.labels import real_targets
-from bnnkit.plots.style import BLUE, GREY, PALETTE, RED, axes, literal
+from bnnkit.plots.style import BLUE, GREY, PALETTE, RED, axes, legend, literal
 from bnnkit.posterior.prediction import Prediction, RegressionPrediction
 
 _MOST_VECTOR_POINTS = 2000  # More are drawn as pixels, to keep SVG and PDF files small.
@@ -50,18 +50,10 @@ def predicted_vs_observed(
         style: dict[str, Any] = {"color": colour, "rasterized": len(mean) > _MOST_VECTOR_POINTS}
         ax.vlines(observed[rows], low[rows], high[rows], linewidth=0.8, alpha=0.4 * fade, **style)
         label = f"{rows.mean():.1%} {where}"
-        ax.scatter(
-            observed[rows],
-            mean[rows],
-            14 * fade,
-            marker=marker,
-            linewidths=0,
-            label=label,
-            zorder=2.5,
-            **style,
-        )
+        style |= {"marker": marker, "linewidths": 0, "zorder": 2.5}
+        ax.scatter(observed[rows], mean[rows], 14 * fade, label=label, **style)
     ax.set(xlabel=f"Observed {name}".strip(), ylabel=f"Predicted {name}".strip())
-    ax.legend(loc="upper left", fontsize="small", frameon=False, markerscale=fade**-0.5)
+    legend(ax, "upper left", markerscale=fade**-0.5)
     return ax
 
 

@@ -1,5 +1,7 @@
 """The look that all plots share. It is set per Axes, so the user's rcParams stay as they are."""
 
+from typing import Any
+
 from matplotlib.axes import Axes
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
@@ -26,6 +28,18 @@ def axes(ax: Axes | None, size: tuple[float, float] = FIGURE_SIZE) -> Axes:
     ax.grid(color=LIGHT_GREY, linewidth=0.6)
     ax.set_axisbelow(True)
     return ax
+
+
+def legend(ax: Axes, loc: str, **options: Any) -> Any:
+    return ax.legend(**{"loc": loc, "frameon": False, "fontsize": "small"} | options)
+
+
+def heat_map(ax: Axes, matrix: Any, limit: float, bar: dict[str, Any], **look: Any) -> None:
+    """Colours from -`limit` to `limit`, beside a colour bar with the options `bar`."""
+    ax.grid(False)
+    ax.spines[:].set_visible(False)
+    image = ax.imshow(matrix, vmin=-limit, vmax=limit, **look)
+    ax.figure.colorbar(image, ax=ax, **bar).ax.tick_params(labelsize="small")
 
 
 def colour(index: int) -> str:

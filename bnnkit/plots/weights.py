@@ -9,7 +9,17 @@ from scipy import stats
 
 from bnnkit import priors
 from bnnkit.checks import check_choice, listed
-from bnnkit.plots.style import BLUE, GREEN, GREY, LIGHT_GREY, ORANGE, axes, literal
+from bnnkit.plots.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    LIGHT_GREY,
+    ORANGE,
+    axes,
+    heat_map,
+    legend,
+    literal,
+)
 from bnnkit.weights import covariance, weight_statistics
 from bnnkit.weights.families import DF_RANGE
 from bnnkit.weights.fitting import FEWEST_VALUES, Fits
@@ -38,7 +48,7 @@ def weight_histogram(trained_nets: TrainedNets, name: str, *, ax: Axes | None = 
         ax.plot(centre + grid, law.pdf(grid), color=colour, lw=1.3, label=label)
     limits = density[density > 0].min() / 2, 30 * density.max()  # with room for the legend
     ax.set(yscale="log", ylim=limits, xlabel=literal(name), ylabel="density")
-    ax.legend(frameon=False, fontsize="x-small", loc="upper left")
+    legend(ax, "upper left", fontsize="x-small")
     return ax
 
 
@@ -61,7 +71,7 @@ def weight_qq(trained_nets: TrainedNets, name: str, *, ax: Axes | None = None) -
         ax.plot(expected, observed, ".", color=colour, ms=3, label=label)
     reach = 1.5 * np.abs(fits.values).max()
     ax.set(xlim=(centre - reach, centre + reach), xlabel="fitted quantile", ylabel=literal(name))
-    ax.legend(frameon=False, fontsize="x-small", loc="upper left", markerscale=2)
+    legend(ax, "upper left", fontsize="x-small", markerscale=2)
     return ax
 
 
@@ -125,11 +135,8 @@ def weight_covariance(
     others = np.abs(matrix[~np.eye(len(matrix), dtype=bool)])
     limit = (np.quantile(others, 0.995) if others.size else 0.0) or 1.0
     ax = axes(ax)
-    ax.grid(False)
-    ax.spines[:].set_visible(False)
-    image = ax.imshow(matrix, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    bar = ax.figure.colorbar(image, ax=ax, label="covariance / mean variance", extend="max")
-    bar.ax.tick_params(labelsize="small")
+    bar = {"label": "covariance / mean variance", "extend": "max"}
+    heat_map(ax, matrix, limit, bar, cmap="RdBu_r")
     ax.set(xlabel=f"{across} of {literal(name)}")
     if across == "taps" and len(matrix) <= _MOST_NAMED_TAPS:
         taps = [",".join(map(str, tap)) for tap in np.ndindex(fits.parameter.shape[2:])]

@@ -12,10 +12,8 @@ from matplotlib.figure import Figure
 from bnnkit.diagnostics.mixing import GLOBALS
 from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.plots.classification import reliability
-from bnnkit.plots.convergence import ess, ranks, rhat, temperatures, traces
-from bnnkit.plots.cycle import cycle_profile
+from bnnkit.plots.convergence import cycle_profile, elbo, ess, ranks, rhat, temperatures, traces
 from bnnkit.plots.regression import predicted_vs_observed
-from bnnkit.plots.variational import elbo
 from bnnkit.posterior.prediction import Prediction
 
 _WIDTH = 4.6  # inches; two figures fill a line of the page

@@ -12,7 +12,7 @@ from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
-from bnnkit.guides.rank_one_mixture import OBJECTIVES
+from bnnkit.guides.rank_one import OBJECTIVES
 from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN
 from bnnkit.model.site import Site

@@ -1,6 +1,5 @@
 """What trained weights look like, and the priors that match them."""
 
-from bnnkit.weights.fitting import fit_priors
-from bnnkit.weights.table import weight_statistics
+from bnnkit.weights.fitting import fit_priors, weight_statistics
 
 __all__ = ["fit_priors", "weight_statistics"]

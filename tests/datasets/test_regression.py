@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bnnkit import datasets
-from bnnkit.datasets import regression
+from bnnkit.datasets import tables
 
 
 @pytest.fixture
@@ -15,8 +15,8 @@ def frame(monkeypatch, tmp_path):
     values = np.random.default_rng(0).integers(1, 3000, (1030, 9)) / 100
     values[:, -1] = np.arange(1030)
     checksum = hashlib.md5(np.rint(values * 1e6).astype("<f8").tobytes()).hexdigest()
-    table = regression.TABLES["concrete"]._replace(checksum=checksum)
-    monkeypatch.setitem(regression.TABLES, "concrete", table)
+    table = tables.TABLES["concrete"]._replace(checksum=checksum)
+    monkeypatch.setitem(tables.TABLES, "concrete", table)
     frame = pd.DataFrame(values).add_prefix("column")
     frame.to_csv(tmp_path / "concrete.csv", index=False)
     return frame

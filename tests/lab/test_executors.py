@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from bnnkit.lab import gpus as cards
+from bnnkit.lab import worker
 from tests.lab.problems import BASELINE, PRIORS, SAMPLER, prior_draws, results, stored, sweep
 
 GRID = {"grid": {"temperature": [0.1, 1.0]}, "baseline": BASELINE}
@@ -206,14 +206,14 @@ def test_a_cell_that_kills_every_worker_is_named_once_the_rest_are_stored(
     assert_same(sweep(**options), sweep(**options | {"workers": 1}))
 
 
-def test_workers_of_a_machine_take_different_cards(tmp_path, monkeypatch):
-    seats = [cards.take_seat(tmp_path) for _ in range(3)]
+def test_workers_of_a_machine_take_different_gpus(tmp_path, monkeypatch):
+    seats = [worker.claim_number(tmp_path) for _ in range(3)]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "device", lambda index: f"cuda:{index}")
     chosen = []
     for seat in seats:
-        monkeypatch.setattr(cards, "_seat", lambda seat=seat: seat)
-        chosen.append(cards.own_card())
+        monkeypatch.setattr(worker, "_own_number", lambda seat=seat: seat)
+        chosen.append(worker.own_gpu())
     assert chosen == ["cuda:0", "cuda:1", "cuda:0"]
     seats[1][1].release()
-    assert cards.take_seat(tmp_path)[0] == 1
+    assert worker.claim_number(tmp_path)[0] == 1

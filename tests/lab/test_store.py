@@ -13,8 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import bnnkit as bk
-from bnnkit.lab.keys import key_of
-from bnnkit.lab.store import CellStore
+from bnnkit.lab.store import CellStore, key_of
 from bnnkit.storage.fingerprint import Fingerprints
 from tests.fixtures import sweeps
 from tests.lab import problems
@@ -171,7 +170,7 @@ def test_a_damaged_cell_runs_again_and_a_newer_one_is_refused(tmp_path):
         pd.testing.assert_frame_equal(
             problems.results(sweep(**ONE, out=tmp_path)), problems.results(first)
         )
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(ValueError, match="Upgrade"):
         sweep(**ONE, out=tmp_path)
 

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import bnnkit as bk
-from bnnkit.lab.comparisons import compare
+from bnnkit.lab.findings import compare
 from bnnkit.lab.tables import Design
 from tests.lab.problems import BASELINE, stored, sweep
 
