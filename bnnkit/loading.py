@@ -11,6 +11,8 @@ from bnnkit.files import PathLike, read_stored, unnest
 from bnnkit.laplace import Laplace
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.samples import Samples
+from bnnkit.schedules import from_record
+from bnnkit.storage.migration import schedule_record
 from bnnkit.storage.model_record import restore_model
 from bnnkit.variational import VariationalFit
 
@@ -44,4 +46,7 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
         raise TypeError(f"{path} holds weights but no code. Pass the net: bk.load(path, net).")
     bnn = restore_model(net, tensors, header["model"])
     own = types[kind].placed(unnest("state", tensors), bnn.device)
-    return types[kind].restore(bnn, header["method"], header["settings"], own, header["state"])
+    posterior = types[kind].restore(bnn, header["method"], header["settings"], own, header["state"])
+    if isinstance(posterior, Samples):
+        posterior.schedule = from_record(schedule_record(header))
+    return posterior

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 from bnnkit.checks import check_count, check_fraction
 
@@ -142,6 +142,21 @@ def with_cycles(schedule: Schedule, cycles: int | None) -> Schedule:
     if not isinstance(schedule, Cyclical):
         raise ValueError(f"cycles={cycles} needs a Cyclical schedule, got {schedule}. Drop one.")
     return replace(schedule, cycles=cycles)
+
+
+def to_record(schedule: Schedule | None) -> dict[str, Any] | None:
+    """As a file holds it."""
+    if schedule is None:
+        return None
+    values = {each.name: getattr(schedule, each.name) for each in fields(schedule) if each.init}
+    return {"type": type(schedule).__name__, **values}
+
+
+def from_record(record: dict[str, Any] | None) -> Schedule | None:
+    if record is None:
+        return None
+    values = dict(record)
+    return {"Cyclical": Cyclical, "Constant": Constant}[values.pop("type")](**values)
 
 
 def _burn_in(given: int | None, total: int, unit: str) -> int:

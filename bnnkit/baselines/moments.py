@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -30,36 +31,41 @@ class SnapshotGaussian(NamedTuple):
         return self.mean + spread
 
 
+@dataclass
 class Moments:
     """Welford's updates, since mean square minus squared mean cancels in float32."""
 
-    SAVED = ("_mean", "_squares", "_deviations", "count")
+    like: InitVar[Tensor]
+    rank: InitVar[int]
+    count: int = 0
+    mean: Tensor = field(init=False)
+    squares: Tensor = field(init=False)
+    deviations: deque[Tensor] = field(init=False)
 
-    def __init__(self, like: Tensor, rank: int) -> None:
+    def __post_init__(self, like: Tensor, rank: int) -> None:
         require_memory(
             (2 * rank + 6) * like.nbytes,  # the deviations are copied once, into the result
             like.device,
             f"SWAG of rank {rank} over {len(like):,} weights",
             "Lower rank, or make fewer weights random.",
         )
-        self.count = 0
-        self._mean, self._squares = torch.zeros_like(like), torch.zeros_like(like)
-        self._deviations: deque[Tensor] = deque(maxlen=rank)
+        self.mean, self.squares = torch.zeros_like(like), torch.zeros_like(like)
+        self.deviations = deque(maxlen=rank)
 
     def add(self, weights: Tensor) -> None:
-        from_old_mean = weights - self._mean
-        mean = self._mean + from_old_mean / (self.count + 1)
+        from_old_mean = weights - self.mean
+        mean = self.mean + from_old_mean / (self.count + 1)
         from_new_mean = weights - mean
-        squares = self._squares.addcmul(from_old_mean, from_new_mean)
-        self._deviations.append(from_new_mean)
+        squares = self.squares.addcmul(from_old_mean, from_new_mean)
+        self.deviations.append(from_new_mean)
         # All at once, so that Ctrl-C cannot leave half a snapshot.
-        self.count, self._mean, self._squares = self.count + 1, mean, squares
+        self.count, self.mean, self.squares = self.count + 1, mean, squares
 
     def variance(self) -> Tensor:
-        return self._squares / self.count
+        return self.squares / self.count
 
     def gaussian(self) -> SnapshotGaussian:
         """A copy, which later snapshots leave alone."""
-        mean, kept = self._mean.clone(), list(self._deviations)
+        mean, kept = self.mean.clone(), list(self.deviations)
         deviations = torch.stack(kept) if kept else mean.new_empty(0, len(mean))
         return SnapshotGaussian(mean, self.variance(), deviations)

@@ -1,6 +1,5 @@
 """SWAG with our own training loop."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +14,12 @@ from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.model.bnn import BNN
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
-from bnnkit.run.checkpoint import Checkpoint
-from bnnkit.run.context import BatchSize, Compile, Precision, Run, start_run
-from bnnkit.run.progress import progress_bar
+from bnnkit.run.context import BatchSize, Compile, Options, Precision, Run
+from bnnkit.run.driver import drive
+from bnnkit.run.progress import Progress
 from bnnkit.run.residuals import warn_of_unscaled_targets
-from bnnkit.run.stopping import until_stopped
-from bnnkit.run.trunk import past_trunk
 from bnnkit.runtime import Device
-from bnnkit.schedules import Constant, Step
+from bnnkit.schedules import Constant
 
 _MOST_SNAPSHOTS = 30
 _FEWEST_BATCHES = 4
@@ -82,19 +79,12 @@ def swag(
     epochs = None if epochs is None else check_count("epochs", epochs)
     snapshots = None if snapshots is None else check_count("snapshots", snapshots, minimum=2)
     recipe = Recipe(optimizer or ("adam" if lr is None else "sgd"), lr, momentum, prior_weight)
-    saved = Checkpoint(checkpoint, "swag")
-    with start_run(
-        with_names_of(bnn, init).with_fixed_scales("SWAG"),
-        data,
-        batch_size=batch_size,
-        seed=saved.seed(seed),
-        device=device,
-        compile=compile,
-        augment=augment,
-        precision=precision,
-    ) as run:
+    shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
+    bnn = with_names_of(bnn, init).with_fixed_scales("SWAG")
+    with drive("swag", bnn, data, shared, "train") as driver:
         if batch_size == "auto" and not isinstance(data, DataLoader):
-            run = _with_several_batches(run)
+            driver.whole = _with_several_batches(driver.whole)
+        run = driver.whole
         per_epoch = run.batches.per_epoch
         schedule = _schedule(epochs or default_epochs(per_epoch), burn_in, snapshots, per_epoch)
         if per_epoch == 1:
@@ -102,41 +92,30 @@ def swag(
                 f"Each batch holds all {run.num_rows} rows, but SWAG's spread comes from the "
                 "noise of minibatches, so it will be too small. Lower batch_size."
             )
-        position = starting_points(run, init, 1)
-        moments, store = (
-            Moments(position[0], min(rank, schedule.total_draws)),
-            make_room(run, draws),
-        )
-        dropped = (schedule.burn_in or 0) * per_epoch
-        total = schedule.epochs * per_epoch
-        options = {
-            "epochs": schedule.epochs,
-            "burn_in": schedule.burn_in,
-            "snapshots": schedule.total_draws,
-            "rank": rank,
-            "draws": draws,
-            "init": describe_init(init),
-        }
-        saved.begin(run, options | vars(recipe), start=None if init == "fresh" else position)
-        head = past_trunk(run, "train")
-        trainer = Trainer(head, position, recipe, saved, ramp=dropped // 2, steps=total)
-        steps = _warmed_up(schedule.steps(per_epoch), dropped // 10 if lr is None else 0)
-        last = position[0].clone()
+        position, store = starting_points(run, init, 1), make_room(run, draws)
+        moments = Moments(position[0], min(rank, schedule.total_draws))
+        dropped, total = (schedule.burn_in or 0) * per_epoch, schedule.epochs * per_epoch
+        options = {"epochs": schedule.epochs, "burn_in": schedule.burn_in}
+        options |= {"snapshots": schedule.total_draws, "rank": rank, "draws": draws}
+        driver.begin(options | {"init": describe_init(init)} | vars(recipe), position)
+        trainer = Trainer(driver.run, position, recipe, dropped // 2, total)
+        # Adam's first steps move every weight by the full rate, which would undo a trained net.
+        warm_up, last = dropped // 10 if lr is None else 0, position[0].clone()
 
-        def work() -> None:
-            with progress_bar(total, "SWAG", progress) as bar:
-                for _ in trainer.follow(steps, bar, last=last, moments=moments):
-                    moments.add(last.copy_(position[0]))
+        def work(progress: Progress) -> None:
+            for _ in trainer.follow(schedule, warm_up, progress, last=last, moments=moments):
+                moments.add(last.copy_(position[0]))
             check_spread(run.bnn, run.layout.views(moments.variance()))
 
-        def so_far(marks: dict[str, Any]) -> SWAG | None:
+        def result(settings: dict[str, Any]) -> SWAG | None:
             if moments.count < 2:
                 return None
-            settings = options | {"snapshots": moments.count} | trainer.settings() | run.settings
-            return finish(run, store, moments.gaussian(), last, settings | marks)
+            settings |= {"snapshots": moments.count} | trainer.chosen
+            return finish(run, store, moments.gaussian(), last, settings)
 
-        posterior = until_stopped(work, so_far)
-        warn_of_unscaled_targets(head, run.layout.flatten(posterior.mean))
+        driver.track(None, trainer.describe)
+        posterior = driver.complete("SWAG", total, work, result)
+        warn_of_unscaled_targets(driver.run, run.layout.flatten(posterior.mean))
         return posterior
 
 
@@ -161,9 +140,3 @@ def _schedule(epochs: int, burn_in: int | None, snapshots: int | None, per_epoch
             "Lower snapshots, or raise epochs."
         )
     return replace(schedule, draws=count)
-
-
-def _warmed_up(steps: Iterator[Step], length: int) -> Iterator[Step]:
-    """Adam's first steps move every weight by the full rate, which would undo a trained net."""
-    for t, step in enumerate(steps):
-        yield step._replace(lr_factor=(t + 1) / length) if t < length else step

@@ -1,23 +1,22 @@
 """Ordinary training of several nets at once, which `train` and `swag` share."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import Tensor
 
 from bnnkit.checks import check_choice, check_fraction, check_positive
 from bnnkit.data.batches import Batch
-from bnnkit.gradients.ascent import SGD, Adam, ascend
+from bnnkit.gradients.ascent import SGD, Adam, Ascent, Optimiser
 from bnnkit.gradients.joint import JointGradient
 from bnnkit.model import BNN
-from bnnkit.run.checkpoint import Checkpoint
 from bnnkit.run.context import Run
 from bnnkit.run.divergence import Watch
+from bnnkit.run.progress import Progress
 from bnnkit.run.residuals import fit_noise
-from bnnkit.schedules import Step
-from bnnkit.storage.checkpoint_files import Shelf
+from bnnkit.schedules import Schedule
 
 OptimizerName = Literal["adam", "sgd"]
 
@@ -48,6 +47,14 @@ class Recipe:
             object.__setattr__(self, "prior_weight", weight)
 
 
+@dataclass
+class _Limits:
+    """A net has run away once it is worse than both."""
+
+    largest_weight: Tensor
+    first_value: Tensor | None = None
+
+
 class Trainer:
     """Climbs log p(y | x, w) + prior_weight log p(w) with dropout on, in place in `position`.
 
@@ -55,72 +62,44 @@ class Trainer:
     net into the mode at zero before the data has shaped it.
     """
 
-    SAVED = ("_first_value", "_largest_weight")
-
-    def __init__(
-        self,
-        run: Run,
-        position: Tensor,
-        recipe: Recipe,
-        checkpoint: Checkpoint,
-        *,
-        ramp: int,
-        steps: int,
-    ) -> None:
+    def __init__(self, run: Run, position: Tensor, recipe: Recipe, ramp: int, steps: int) -> None:
         given = recipe.prior_weight
         self.prior_weight = _default_prior_weight(run.bnn) if given is None else given
         # Noise far from the residuals would scale the first gradients by orders of magnitude.
         fit_noise(run, position, self.prior_weight)
-        self.position, self._checkpoint = position, checkpoint
-        self._run, self._recipe, self._ramp = run, recipe, ramp
+        self._run, self._position, self._ramp = run, position, ramp
         self._gradient = JointGradient(run, position, "train", steps)
+        self.describe = self._gradient.likelihood.describe
+        optimiser: Optimiser
         if recipe.optimizer == "adam":
-            self._optimiser: Adam | SGD = Adam(position, (recipe.momentum, 0.999))
-            self._lr = recipe.lr or _adam_lr(run.bnn)
+            optimiser, lr = Adam(position, (recipe.momentum, 0.999)), recipe.lr or _adam_lr(run.bnn)
         else:
-            self._optimiser = SGD(position, recipe.momentum)
-            self._lr = recipe.lr or _SGD_LR
-        self._watch = Watch(
-            "log-likelihood", "Lower lr, or scale the inputs and the targets to about 1."
-        )
-        self._largest_weight = _RUNAWAY * (1 + position.abs().amax(1))
-        self._first_value: Tensor | None = None
+            optimiser, lr = SGD(position, recipe.momentum), recipe.lr or _SGD_LR
+        self.chosen = {"lr": lr, "prior_weight": self.prior_weight}
+        fix = "Lower lr, or scale the inputs and the targets to about 1."
+        self._watch = Watch("log-likelihood", fix)
+        self._ascent = Ascent(run, self._add_gradient, optimiser, lr, self._watch)
+        self._limits = _Limits(_RUNAWAY * (1 + position.abs().amax(1)))
 
     def follow(
-        self, steps: Iterable[Step], bar: Any, shelf: Shelf | None = None, **parts: Any
+        self, schedule: Schedule, warm_up: float, progress: Progress, **parts: Any
     ) -> Iterator[None]:
-        """Take the steps, and pause after each one whose position is to be kept.
-
-        `shelf` and `parts` are what the caller keeps it in, for the checkpoint.
-        """
-        self._checkpoint.track(shelf, self._gradient.likelihood.describe, trainer=self, **parts)
-        for step, value in ascend(
-            self._run,
-            self._add_gradient,
-            self._optimiser,
-            steps,
-            lr=self._lr,
-            watch=self._watch,
-            checkpoint=self._checkpoint,
-            bar=bar,
-        ):
-            if self._first_value is None:
-                self._first_value = value
+        """Pause at each position to keep. The rate rises over the first `warm_up` steps."""
+        limits = self._limits
+        steps = (
+            step._replace(lr_factor=step.lr_factor * t / warm_up) if t < warm_up else step
+            for t, step in enumerate(schedule.steps(self._run.batches.per_epoch), 1)
+        )
+        for step, value in self._ascent.follow(steps, progress, trainer=limits, **parts):
+            if limits.first_value is None:
+                limits.first_value = value
             if step.keep or self._watch.step % _STEPS_PER_LOOK == 0:
                 # Adam's steps are bounded, so under a huge lr everything stays finite.
-                is_modest = self.position.abs().amax(1) < self._largest_weight
-                self._watch.require(
-                    is_modest | (value > self._first_value), "its weights have run away"
-                )
+                is_modest = self._position.abs().amax(1) < limits.largest_weight
+                is_sound = is_modest | (value > limits.first_value)
+                self._watch.require(is_sound, "its weights have run away")
             if step.keep:
                 yield
-
-    def settings(self) -> dict[str, Any]:
-        return asdict(self._recipe) | {
-            "lr": self._lr,
-            "prior_weight": self.prior_weight,
-            "gradient": self._checkpoint.gradient_path(),
-        }
 
     def _add_gradient(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:
         if self.prior_weight:

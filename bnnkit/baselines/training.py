@@ -1,8 +1,6 @@
 """MAP, maximum likelihood and deep ensembles."""
 
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,14 +13,13 @@ from bnnkit.files import PathLike
 from bnnkit.model.bnn import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
-from bnnkit.run.checkpoint import Checkpoint
-from bnnkit.run.context import BatchSize, Compile, Precision, start_run
+from bnnkit.run.context import BatchSize, Compile, Options, Precision
 from bnnkit.run.draws import DrawStore
-from bnnkit.run.progress import progress_bar
+from bnnkit.run.driver import drive
+from bnnkit.run.progress import Progress
 from bnnkit.run.residuals import fit_noise, warn_of_unscaled_targets
-from bnnkit.run.trunk import past_trunk
 from bnnkit.runtime import Device
-from bnnkit.schedules import Step
+from bnnkit.schedules import Constant, Cyclical
 
 _WARM_UP = 0.05  # shares of the run
 _PRIOR_RAMP = 0.3
@@ -40,10 +37,6 @@ class Ensemble(Samples):
         "Trained nets are optima, not a chain of draws, so R̂ cannot judge them. "
         "Judge them by their scores on held-out data."
     )
-
-    @classmethod
-    def of_store(cls, bnn: BNN, store: DrawStore, method: str, settings: Mapping[str, Any]) -> Self:
-        return cls.of_run(bnn, store.weights(), method, settings, statistics=store.statistics())
 
     def describe(self) -> list[str]:
         facts = [
@@ -102,47 +95,35 @@ def train(
     epochs = None if epochs is None else check_count("epochs", epochs)
     recipe = Recipe(optimizer, lr, momentum, prior_weight)
     check_choice("anneal", anneal, (True, False))
-    saved = Checkpoint(checkpoint, "train")
-    with start_run(
-        with_names_of(bnn, init).with_fixed_scales("bk.train"),
-        data,
-        batch_size=batch_size,
-        seed=saved.seed(seed),
-        device=device,
-        compile=compile,
-        augment=augment,
-        precision=precision,
-    ) as run:
+    shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
+    bnn = with_names_of(bnn, init).with_fixed_scales("bk.train")
+    with drive("train", bnn, data, shared, "train") as driver:
+        run = driver.whole
         epochs = epochs or default_epochs(run.batches.per_epoch)
         total = epochs * run.batches.per_epoch
-        store = DrawStore(run, members, 1)
-        position = starting_points(run, init, members)
+        store, position = DrawStore(run, members, 1), starting_points(run, init, members)
         if run.batches.per_epoch == 1:
             _warn_of_shared_starts(position)
-        settings = {
-            "members": members,
-            "epochs": epochs,
-            "anneal": bool(anneal),
-            "init": describe_init(init),
-        }
-        saved.begin(run, settings | vars(recipe), start=None if init == "fresh" else position)
-        head = past_trunk(run, "train")
-        trainer = Trainer(head, position, recipe, saved, ramp=int(_PRIOR_RAMP * total), steps=total)
-        with progress_bar(total, "Training", progress) as bar:
-            for _ in trainer.follow(_steps(total, anneal), bar, store):
-                fit_noise(head, position, trainer.prior_weight)
+        options = {"members": members, "epochs": epochs, "anneal": bool(anneal)}
+        driver.begin(options | {"init": describe_init(init)} | vars(recipe), position)
+        trainer = Trainer(driver.run, position, recipe, int(_PRIOR_RAMP * total), total)
+        schedule = Cyclical(1, epochs) if anneal else Constant(epochs, draws=1, burn_in=0)
+
+        def work(progress: Progress) -> None:
+            for _ in trainer.follow(schedule, anneal * _WARM_UP * total, progress):
+                fit_noise(driver.run, position, trainer.prior_weight)
                 store.add(position)
-        warn_of_unscaled_targets(head, position[0])
-    settings |= trainer.settings() | run.settings
-    return Ensemble.of_store(run.bnn, store, _method(members, trainer.prior_weight), settings)
+            warn_of_unscaled_targets(driver.run, position[0])
 
+        def result(settings: dict[str, Any]) -> Ensemble | None:
+            if not store.count:
+                return None
+            method, settings = _method(members, trainer.prior_weight), settings | trainer.chosen
+            weights, statistics = store.weights(), store.statistics()
+            return Ensemble.of_run(run.bnn, weights, method, settings, statistics=statistics)
 
-def _steps(total: int, anneal: bool) -> Iterator[Step]:
-    for t in range(total):
-        rise = min(1.0, (t + 1) / (_WARM_UP * total))
-        fall = (1 + math.cos(math.pi * t / total)) / 2
-        is_last = t == total - 1
-        yield Step(rise * fall if anneal else 1.0, False, is_last, is_last, False)
+        driver.track(store, trainer.describe)
+        return driver.complete("Training", total, work, result)
 
 
 def _method(members: int, prior_weight: float) -> str:

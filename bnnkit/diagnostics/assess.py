@@ -24,6 +24,7 @@ from bnnkit.diagnostics.verdict import (
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
+from bnnkit.schedules import Cyclical
 from bnnkit.variational.posterior import VariationalFit
 
 _CYCLICAL = Advice(
@@ -92,9 +93,9 @@ def _temperatures(samples: Samples, readings: Mapping[str, Tensor]) -> Temperatu
 
 
 def _advice(samples: Samples) -> Advice:
-    if "schedule" not in samples.settings:
+    if samples.schedule is None:
         return Advice()
-    advice = _CYCLICAL if "Cyclical" in str(samples.settings["schedule"]) else _CONSTANT
+    advice = _CYCLICAL if isinstance(samples.schedule, Cyclical) else _CONSTANT
     if "minibatch_temperature" in samples.stats:
         return advice
     return replace(advice, too_hot=(LOWER_LR, "lower momentum"))

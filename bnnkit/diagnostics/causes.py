@@ -16,6 +16,7 @@ MOST_INFLATION = 0.2
 LOW_ACCEPTANCE = 0.4
 _STUCK_ACCEPTANCE = 0.01
 _FAR_TOO_SHORT = 30  # times below the tuned lr
+_FEWEST_RENEWALS = 2.0  # of the momentum between two draws, for a fault in it to fade
 _POOR_BY = 3.0  # sds of the other chains' log-likelihood
 _TUNE_LR = "leave lr out to have it tuned"
 _LONGER_CYCLES, _LARGER_BATCHES = "run more epochs per cycle", "use a larger batch_size"
@@ -132,19 +133,14 @@ def _wrong_noise(
     if temperatures is None or (kinetic := temperatures.table.loc["kinetic", OVERALL])["ok"]:
         return
     fault = f"The noise is at the wrong temperature: the momenta read {kinetic['ratio']:.2f} T"
-    if kinetic["ratio"] < 1:
-        yield Finding(
-            gravity,
-            f"{fault}, so they gain less than they lose, which no lr mends. Lower momentum, to "
-            "renew them faster, or run more epochs.",
-        )
-    elif _is_hot_for_another_reason(dynamics, temperatures):
-        yield Finding(
-            gravity,
-            f"{fault}, although lr is no more than tuning allows and minibatches do not explain "
-            "it. Lower momentum, to shed heat faster, and remove other noise from the gradient, "
-            'such as precision="bf16" or layers that are random in eval mode.',
-        )
+    if dynamics.renewals < _FEWEST_RENEWALS:
+        text = f"{fault}, and are renewed only {dynamics.renewals:.2g} times between two draws."
+        yield Finding(gravity, text, ("lower momentum",))
+    elif kinetic["ratio"] < 1 or _is_hot_for_another_reason(dynamics, temperatures):
+        text = f"{fault}, which neither the step, the minibatches nor the momentum explain: "
+        if kinetic["ratio"] > 1:
+            text += 'unless precision="bf16" or a layer that is random in eval mode adds noise, '
+        yield Finding(gravity, text + "the sampler itself is at fault, and no option mends that.")
 
 
 def _is_hot_for_another_reason(dynamics: Dynamics, temperatures: Temperatures | None) -> bool:

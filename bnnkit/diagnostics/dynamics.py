@@ -1,6 +1,6 @@
 """What the sampler's own records say about its step, its cycles and its acceptance rate."""
 
-import re
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from bnnkit.diagnostics.settling import Settling, measure_settling
 from bnnkit.diagnostics.temperature import margin_of_mean
 from bnnkit.model.bnn import NOISE
 from bnnkit.posterior.samples import Samples
+from bnnkit.schedules import Cyclical
 
 RECORDS = ("cycle_log_likelihood", "minibatch_temperature", "acceptance")
 _FALSE_ALARM_RATE = 0.01
@@ -23,6 +24,7 @@ class Dynamics:
             a multiple of T, with its Monte-Carlo margin in `minibatch_error`.
         inflation: The share by which the finite step widens the stiffest variance at the draws.
         headroom: The lr that tuning would choose at the end of the run, over the lr given.
+        renewals: How often friction renews the momentum between two draws.
     """
 
     settling: Settling | None
@@ -31,6 +33,7 @@ class Dynamics:
     inflation: float | None
     headroom: float | None
     acceptance: float | None
+    renewals: float = math.inf
 
 
 def measure_dynamics(samples: Samples) -> Dynamics | None:
@@ -45,18 +48,26 @@ def measure_dynamics(samples: Samples) -> Dynamics | None:
         ratios = _by_cycle(samples, "minibatch_temperature") / samples.settings["temperature"]
         heat = float(ratios.mean())
         error = float(margin_of_mean(ratios.mean(2)[..., None], _FALSE_ALARM_RATE)[0])
-    if "cycle_log_likelihood" in stats:
-        schedule = dict(re.findall(r"(\w+)=([^,)]+)", samples.settings["schedule"]))
+    if "cycle_log_likelihood" in stats and isinstance(schedule := samples.schedule, Cyclical):
         settling = measure_settling(
             _by_cycle(samples, "cycle_log_likelihood")[:, :, -1],
             _by_cycle(samples, "log_likelihood"),
-            epochs=int(schedule["epochs"]),
-            explore=float(schedule["explore"]),
+            epochs=schedule.epochs,
+            explore=schedule.explore,
             is_minibatch=heat is not None,
             noisy_targets=_noisy_targets(samples),
         )
     others = (means.get(name) for name in ("step_inflation", "lr_headroom", "acceptance"))
-    return Dynamics(settling, heat, error, *others)
+    return Dynamics(settling, heat, error, *others, _renewals(samples))
+
+
+def _renewals(samples: Samples) -> float:
+    settings, schedule = samples.settings, samples.schedule
+    if schedule is None or settings.get("momentum") is None:
+        return math.inf
+    share = 1 - schedule.explore if isinstance(schedule, Cyclical) else 1 / schedule.total_draws
+    steps = share * schedule.epochs * math.ceil(settings["rows"] / settings["batch_size"])
+    return (1 - settings["momentum"]) * steps
 
 
 def _noisy_targets(samples: Samples) -> int:

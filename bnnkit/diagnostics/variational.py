@@ -12,6 +12,7 @@ from bnnkit.diagnostics.probes import probe_quantities
 from bnnkit.diagnostics.verdict import Advice, Diagnostics, Finding, Status, judge
 from bnnkit.model.bnn import NOISE
 from bnnkit.posterior.prediction import Prediction
+from bnnkit.schedules import Cyclical
 from bnnkit.variational.posterior import StoredDraws, VariationalFit
 
 _ADVICE = Advice(
@@ -70,7 +71,7 @@ def _check_progress(fit: VariationalFit) -> Iterator[Finding]:
             f"The ELBO is still improving in {int(rising.sum())} of {fit.chains} restarts, by up "
             f"to {gain[rising].max() / rows:.3g} nats a row over {span}. {_longer(fit)}",
         )
-    elif _is_one_stretch(fit) and "Cyclical" in fit.settings["schedule"]:
+    elif _is_one_stretch(fit) and isinstance(fit.schedule, Cyclical):
         yield Finding(
             Status.WARNING,
             "The ELBO may be still improving: one cycle levels off merely because its step "
@@ -79,7 +80,7 @@ def _check_progress(fit: VariationalFit) -> Iterator[Finding]:
 
 
 def _longer(fit: VariationalFit) -> str:
-    if "Cyclical" not in fit.settings["schedule"]:
+    if not isinstance(fit.schedule, Cyclical):
         return "Raise epochs in the schedule."
     cycles = int(fit.trace.steps[-1]) // fit.settings["cycle_steps"]
     return f"Pass cycles={2 * cycles}, or a schedule with more epochs."

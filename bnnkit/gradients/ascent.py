@@ -2,16 +2,16 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from bnnkit.gradients.gradient import AddGradient
-from bnnkit.run.checkpoint import Checkpoint
 from bnnkit.run.context import Run
 from bnnkit.run.divergence import Watch
-from bnnkit.run.progress import start_at
+from bnnkit.run.progress import Progress
 from bnnkit.schedules import Step
 
 _STEPS_PER_DROP = 50
@@ -30,27 +30,30 @@ class Optimiser(Protocol):
     def drop_negligible(self) -> None: ...
 
 
+@dataclass
 class Adam:
-    SAVED = ("position", "_mean", "_square", "_count")
+    position: Tensor
+    betas: tuple[float, float] = (0.9, 0.999)
+    mean: Tensor = field(init=False)
+    square: Tensor = field(init=False)
+    count: Tensor = field(init=False)
 
-    def __init__(self, position: Tensor, betas: tuple[float, float] = (0.9, 0.999)) -> None:
-        self.position = position
-        self._betas = betas
-        self._mean, self._square = torch.zeros_like(position), torch.zeros_like(position)
-        self._count = torch.zeros((), dtype=torch.float32, device=position.device)
+    def __post_init__(self) -> None:
+        self.mean, self.square = torch.zeros_like(self.position), torch.zeros_like(self.position)
+        self.count = self.position.new_zeros((), dtype=torch.float32)
 
     def step(self, gradient: Tensor, lr: float) -> None:
-        self._count += 1
+        self.count += 1
         torch._fused_adam_(
             [self.position],
             [gradient],
-            [self._mean],
-            [self._square],
+            [self.mean],
+            [self.square],
             [],
-            [self._count],
+            [self.count],
             lr=lr,
-            beta1=self._betas[0],
-            beta2=self._betas[1],
+            beta1=self.betas[0],
+            beta2=self.betas[1],
             weight_decay=0.0,
             eps=1e-8,
             amsgrad=False,
@@ -58,24 +61,25 @@ class Adam:
         )
 
     def drop_negligible(self) -> None:
-        zero_negligible(self.position, self._mean)
-        zero_negligible(self._square, below=1e-36)
+        zero_negligible(self.position, self.mean)
+        zero_negligible(self.square, below=1e-36)
 
 
+@dataclass
 class SGD:
-    SAVED = ("position", "_velocity")
+    position: Tensor
+    momentum: float
+    velocity: Tensor = field(init=False)
 
-    def __init__(self, position: Tensor, momentum: float) -> None:
-        self.position = position
-        self._momentum = momentum
-        self._velocity = torch.zeros_like(position)
+    def __post_init__(self) -> None:
+        self.velocity = torch.zeros_like(self.position)
 
     def step(self, gradient: Tensor, lr: float) -> None:
-        torch.add(gradient, self._velocity, alpha=self._momentum, out=self._velocity)
-        self.position.add_(self._velocity, alpha=lr)
+        torch.add(gradient, self.velocity, alpha=self.momentum, out=self.velocity)
+        self.position.add_(self.velocity, alpha=lr)
 
     def drop_negligible(self) -> None:
-        zero_negligible(self.position, self._velocity)
+        zero_negligible(self.position, self.velocity)
 
 
 def zero_negligible(*tensors: Tensor, below: float = 1e-12) -> None:
@@ -84,34 +88,30 @@ def zero_negligible(*tensors: Tensor, below: float = 1e-12) -> None:
         tensor.masked_fill_(tensor.abs() < below, 0.0)
 
 
-def ascend(
-    run: Run,
-    add_gradient: AddGradient,
-    optimiser: Optimiser,
-    steps: Iterable[Step],
-    *,
-    lr: float,
-    watch: Watch,
-    checkpoint: Checkpoint,
-    bar: Any,
-) -> Iterator[tuple[Step, Tensor]]:
-    """Climb an objective of the whole data, divided by its rows. Yields each step and value.
+@dataclass(frozen=True)
+class Ascent:
+    """Climbs an objective of the whole data, divided by its rows."""
 
-    It starts where the checkpoint was, which must already track the caller's own state.
-    """
-    position = optimiser.position
-    gradient = torch.empty_like(position)
-    batches = run.batches.endless(len(position))
-    checkpoint.resume(optimiser=optimiser, batches=batches, watch=watch)
-    start_at(bar, watch.step)
-    for step, batch in zip(itertools.islice(steps, watch.step, None), batches, strict=False):
-        value = add_gradient(gradient.zero_(), batch, 1 / run.num_rows)
-        optimiser.step(gradient, lr * step.lr_factor)
-        if watch.add(value) or step.keep or step.ends_cycle:
-            watch.look(position)
-        if step.keep or watch.step % _STEPS_PER_DROP == 0:
-            optimiser.drop_negligible()
-        bar.update()
-        yield step, value
-        checkpoint.offer(step.keep or step.ends_cycle)
-    checkpoint.finish()
+    run: Run
+    add_gradient: AddGradient
+    optimiser: Optimiser
+    lr: float
+    watch: Watch
+
+    def follow(
+        self, steps: Iterable[Step], progress: Progress, **parts: Any
+    ) -> Iterator[tuple[Step, Tensor]]:
+        """Yield each step and value, from the checkpoint on. `parts` is the caller's state."""
+        optimiser, watch, position = self.optimiser, self.watch, self.optimiser.position
+        gradient, batches = torch.empty_like(position), self.run.batches.endless(len(position))
+        progress.resume(optimiser=optimiser, batches=batches, watch=watch, **parts)
+        progress.start_at(watch.step)
+        for step, batch in zip(itertools.islice(steps, watch.step, None), batches, strict=False):
+            value = self.add_gradient(gradient.zero_(), batch, 1 / self.run.num_rows)
+            optimiser.step(gradient, self.lr * step.lr_factor)
+            if watch.add(value) or step.keep or step.ends_cycle:
+                watch.look(position)
+            if step.keep or watch.step % _STEPS_PER_DROP == 0:
+                optimiser.drop_negligible()
+            yield step, value
+            progress.stepped(1, step.keep or step.ends_cycle)

@@ -1,6 +1,7 @@
 """The public face of SG-MCMC."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,12 +15,9 @@ from bnnkit.mcmc.chains import Chains, Plan
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
-from bnnkit.run.checkpoint import Checkpoint
-from bnnkit.run.context import BatchSize, Compile, Precision, Run, start_run
-from bnnkit.run.progress import progress_bar
+from bnnkit.run.context import BatchSize, Compile, Options, Precision, Run
+from bnnkit.run.driver import drive
 from bnnkit.run.residuals import fit_noise, warn_of_unscaled_targets
-from bnnkit.run.stopping import until_stopped
-from bnnkit.run.trunk import past_trunk
 from bnnkit.runtime import Device
 from bnnkit.schedules import Schedule, check_schedule
 
@@ -86,64 +84,50 @@ def sgmcmc(
     momentum = None if momentum is None else check_fraction("momentum", momentum)
     refresh = None if refresh is None else check_count("refresh", refresh)
     check_choice("metropolis", metropolis, (True, False))
-    saved = Checkpoint(checkpoint, "sgmcmc")
-    with start_run(
-        with_names_of(bnn, init),
-        data,
-        batch_size=None if metropolis and batch_size == "auto" else batch_size,
-        all_rows_up_to=defaults.ALL_ROWS_UP_TO,
-        seed=saved.seed(seed),
-        device=device,
-        compile=compile,
-        augment=augment,
-        precision=precision,
-    ) as whole:
-        run = past_trunk(whole)
+    batch_size = None if metropolis and batch_size == "auto" else batch_size
+    shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
+    bnn = with_names_of(bnn, init)
+    with drive("sgmcmc", bnn, data, shared, all_rows_up_to=defaults.ALL_ROWS_UP_TO) as driver:
+        run, chosen = driver.run, driver.checkpoint.default
         per_epoch = run.batches.per_epoch
-        schedule = saved.schedule(schedule, lambda: defaults.default_schedule(run), cycles)
+        schedule = driver.schedule(schedule, defaults.default_schedule(run), cycles)
         steps, total = schedule.steps(per_epoch), schedule.total_epochs * per_epoch
         if momentum is None:
-            momentum = defaults.default_momentum(schedule, per_epoch)
-        refresh = refresh or defaults.default_refresh(run.layout.size, momentum)
+            momentum = chosen("momentum", defaults.default_momentum(schedule, per_epoch))
+        refresh = refresh or chosen("refresh", defaults.default_refresh(run.layout.size, momentum))
         plan = Plan(schedule, temperature, momentum, refresh, lr, _masses(run, mass), metropolis)
         position = starting_points(run, init, chains)
         if isinstance(init, str):
             fit_noise(run, position)
         position = run.with_gains(position, -1)
-        options = {"chains": chains, **vars(plan), "init": describe_init(init)}
-        saved.begin(whole, options, start=None if init == "fresh" else position)
+        driver.begin({"chains": chains, **vars(plan), "init": describe_init(init)}, position)
         gradient = JointGradient(run, position, steps=total)
         runner = Chains(run, position, gradient, plan)
-        saved.track(runner.store, gradient.likelihood.describe)
+        driver.track(runner.store, gradient.likelihood.describe)
         windows = defaults.warm_up_windows(total) if lr is None else []
-        with progress_bar(total + sum(windows), f"Sampling {chains} chains", progress) as bar:
-            samples = until_stopped(
-                lambda: runner.advance(windows, steps, saved, bar),
-                lambda marks: _samples(whole, runner, options, saved.gradient_path(), marks),
-            )
+        samples = driver.complete(
+            f"Sampling {chains} chains",
+            total + sum(windows),
+            lambda progress: runner.advance(windows, steps, driver.checkpoint, progress._bar),
+            partial(_samples, driver.whole, runner, schedule),
+        )
         if not samples.interrupted:
             warn_of_unscaled_targets(run, run.with_gains(position)[0])
         return samples
 
 
 def _samples(
-    run: Run, runner: Chains, options: dict[str, Any], gradient: str, marks: dict[str, Any]
+    run: Run, runner: Chains, schedule: Schedule, settings: dict[str, Any]
 ) -> Samples | None:
     if not runner.draws:
         return None
-    runner.store.count, schedule = runner.draws, options["schedule"]
-    chosen = {
-        "schedule": repr(schedule),
-        "lr": options["lr"] or runner.lr,
-        "mass": dict(zip(run.bnn.sites, runner.mass.tolist(), strict=True)),
-        "retries": runner.retries,
-        "gradient": gradient,
-    }
+    runner.store.count = runner.draws
+    settings["mass"] = dict(zip(run.bnn.sites, runner.mass.tolist(), strict=True))
     return Samples.of_run(
         run.bnn,
         runner.store.weights(),
         "SG-MCMC",
-        options | chosen | run.settings | marks,
+        settings | {"lr": settings["lr"] or runner.lr, "retries": runner.retries},
         stats=runner.recorder.stats(runner.draws) | runner.step_stats,
         statistics=runner.store.statistics(),
         draws_per_cycle=schedule.draws_per_cycle,

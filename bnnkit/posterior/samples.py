@@ -16,8 +16,9 @@ from bnnkit.model.bnn import BNN, NOISE, check_bnn
 from bnnkit.posterior.arviz_bridge import to_arviz
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.over_draws import Draw, Lookup, Piece, over_draws
-from bnnkit.run.context import start_run
+from bnnkit.run.context import Run, start_run
 from bnnkit.run.trunk import past_trunk
+from bnnkit.schedules import Schedule, to_record
 
 
 class Samples(Posterior):
@@ -38,17 +39,14 @@ class Samples(Posterior):
     """
 
     kind = "samples"
+    schedule: Schedule | None = None
 
     def __init__(self, bnn: BNN, weights: Mapping[str, Any], *, data: Any = None) -> None:
         self._hold(*_checked(bnn, weights), "an outside sampler", {})
         if data is not None:
             with start_run(self.bnn, data, seed=0, device=bnn.device) as run:
                 self.bnn = run.bnn
-                each = [run.statistics(self._draw(i).weights) for i in range(self.default_draws)]
-            self.statistics = {
-                name: torch.stack([one[name] for one in each]).unflatten(0, (self.chains, -1))
-                for name in each[0]
-            }
+                self._measure_statistics(run)
         elif bnn.network.has_statistics:
             warn(
                 "These draws will predict with the lifted net's BatchNorm statistics, which do "
@@ -168,10 +166,21 @@ class Samples(Posterior):
             draws_per_cycle=state["draws_per_cycle"],
         )
 
+    def _measure_statistics(self, run: Run) -> None:
+        if run.bnn.network.has_statistics:
+            each = [run.statistics(self._draw(i).weights) for i in range(self.default_draws)]
+            self.statistics = {
+                name: torch.stack([one[name] for one in each]).unflatten(0, (self.chains, -1))
+                for name in each[0]
+            }
+
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = nest("weights", self.weights) | nest("stats", self.stats)
         tensors |= nest("statistics", self.statistics)
-        return tensors, {"draws_per_cycle": self.draws_per_cycle}
+        return tensors, {
+            "draws_per_cycle": self.draws_per_cycle,
+            "schedule": to_record(self.schedule),
+        }
 
     def _hold(
         self, bnn: BNN, weights: Mapping[str, Tensor], method: str, settings: Mapping[str, Any]

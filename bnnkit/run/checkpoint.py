@@ -3,24 +3,24 @@
 Saving only reads the state, so the result does not depend on when, or whether, it is done.
 """
 
-import dataclasses
 import json
 import re
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from bnnkit.checks import check_count
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.run.context import Run
-from bnnkit.schedules import Cyclical, Schedule, with_cycles
-from bnnkit.storage.checkpoint_files import START_AFRESH, CheckpointFiles, Shelf
+from bnnkit.schedules import Cyclical, Schedule, from_record, to_record
+from bnnkit.storage import migration
+from bnnkit.storage.checkpoint_files import START_AFRESH, CheckpointFiles, Results
 from bnnkit.storage.fingerprint import checksum
-from bnnkit.storage.identity import differences, from_version_1, identify
+from bnnkit.storage.identity import differences, identify
 from bnnkit.storage.state import Randomness, capture, decode, restore
 
 # A cycle's end is passed over while the unsaved work is less than both of these.
@@ -30,109 +30,83 @@ _SECONDS_AT_A_MILESTONE = 1.0
 _WRITES_BETWEEN = 50
 _SECONDS_BETWEEN = 5.0
 _MOST_DIFFERENCES = 6
-_START = "the checksum of the starting weights"
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class RunRecord:
+    """Which run a checkpoint is of. The field names are the stored keys."""
+
+    method: str
+    options: dict[str, Any] = field(default_factory=dict)
+    schedule: dict[str, Any] | None = None
+    defaults: list[str] = field(default_factory=list)  # the options that the call left to us
+    identity: dict[str, Any] = field(default_factory=dict)  # of the model and the data
+    start: str | None = None  # the checksum of starting weights that do not follow from the seed
 
 
 class Checkpoint:
-    """Use it in this order: `seed`, `schedule`, `begin`, `track`, `resume`, `offer`, `finish`.
+    """The driver calls `begin`, `track`, `resume`, `offer` and `finish`, in that order.
 
-    Without a path it does nothing.
+    Without a path it does nothing. `seed` and `schedule` are those of a stored run.
     """
 
     def __init__(self, path: PathLike | None, method: str) -> None:
         self._files = None if path is None else CheckpointFiles(path)
-        self._stored = self._files.stored if self._files else None
-        self._facts: dict[str, Any] = self._stored.header["facts"] if self._stored else {}
-        self._method = method
-        self._parts: dict[str, Any] = {}
+        self._header = self._files.stored.header if self._files and self._files.stored else {}
+        self._own = self._stored = RunRecord(method)
+        if self._header:
+            self._stored = RunRecord(**migration.run_record(self._header))
+        if self._stored.method != method:
+            self._refuse([f"bk.{self._stored.method} wrote it, not bk.{method}"])
+        self.seed: int | None = self._stored.options.get("seed")
+        self.schedule = from_record(self._stored.schedule)
         self._durations: deque[float] = deque(maxlen=3)  # One stalled write must not count.
         self._has_moved = False
-        self._stored_path = self._stored.header["gradient"] if self._stored else None
-        if self._stored and self._facts["the method"] != method:
-            self._refuse([f"bk.{self._facts['the method']} wrote it, not bk.{method}"])
 
-    def seed(self, given: int | None) -> int | None:
-        return self._facts.get("seed") if given is None else given
+    def default(self, name: str, value: Value) -> Value:
+        """For an option that was left out: `value`, or what the stored run chose in its place."""
+        stored = self._stored.options | {"schedule": self.schedule}
+        chosen = stored[name] if name in self._stored.defaults else value
+        self._own.defaults.append(name)
+        return chosen
 
-    def schedule(
-        self, given: Schedule | None, default: Callable[[], Cyclical], cycles: int | None
-    ) -> Schedule:
-        """A burn-in that was left out is the stored one, not a share of the new length."""
-        is_left_out = given is None or (isinstance(given, Cyclical) and given.has_default_burn_in)
-        schedule = given or default()
-        if is_left_out and cycles is not None:  # A burn-in that nobody chose leaves a cycle.
-            burn_in = min(schedule.burn_in or 0, check_count("cycles", cycles) - 1)
-            schedule = dataclasses.replace(schedule, burn_in=burn_in)
-        schedule = with_cycles(schedule, cycles)
-        if is_left_out and isinstance(schedule, Cyclical):
-            burn_in = self._facts.get("the schedule's burn_in", schedule.cycles)
-            if "the schedule's cycles" in self._facts and burn_in < schedule.cycles:
-                return dataclasses.replace(schedule, burn_in=burn_in)
-        return schedule
-
-    def begin(
-        self,
-        run: Run,
-        options: Mapping[str, Any],
-        *,
-        start: Tensor | None = None,
-        is_start_chosen: bool = True,
-    ) -> None:
-        """Refuse the checkpoint of another run, and a path that cannot be written.
-
-        Args:
-            options: JSON values, tensors, and any "schedule".
-            start: The starting weights, unless they follow from the seed.
-            is_start_chosen: False if they may be a new net's, which differ each time a script runs.
-        """
-        self._run = run
+    def begin(self, run: Run, options: Mapping[str, Any], start: Tensor | None) -> None:
+        """Refuse the checkpoint of another run, and a path that cannot be written."""
+        self._run, own = run, self._own
         if self._files is None:
             return
-        stored = self._facts
-        options = {"the method": self._method, **_plain(options)}
-        options |= run.settings | {"compile": run.compile, "device": run.bnn.device.type}
+        options = {**options, **run.settings, "compile": run.compile}
+        schedule = options.pop("schedule", None)
         options["augment"] = re.sub(r" at 0x\w+", "", str(options["augment"]))
-        options[_START] = None if start is None else checksum([start])
-        if "the dtype" in stored:
-            stored = {k: v for k, v in stored.items() if k in options} | from_version_1(stored)
-        self._facts = json.loads(json.dumps(options)) | identify(run.bnn, run.batches)
-        is_longer = False
-        if self._stored is not None:
-            allowed = {} if is_start_chosen else {_START: stored[_START]}
-            cycles = "the schedule's cycles"
-            if is_longer := self._facts.get(cycles, 0) > stored.get(cycles, 0) > 0:
-                allowed[cycles] = stored[cycles]
-            self._refuse(differences(stored, self._facts | allowed))
-            if self._facts[_START] != stored[_START]:
-                self._facts[_START] = stored[_START]
-                warn(
-                    f"The run in {self._files.path} started from other weights than this call "
-                    "would, and goes on from where it was. If the net is simply new, all is well. "
-                    "To start from these weights, delete that file."
-                )
-        if self._stored is None or is_longer or not self._stored.header["is_finished"]:
+        options["device"] = run.bnn.device.type
+        own.options = json.loads(json.dumps(options, default=Tensor.tolist))
+        own.schedule, own.identity = to_record(schedule), identify(run.bnn, run.batches)
+        own.start = None if start is None else checksum([start])
+        is_longer = bool(self._header) and self._compare(schedule)
+        if is_longer or not self._header.get("is_finished"):
             self._files.prepare()
 
-    def track(self, shelf: Shelf | None, describe_path: Callable[[], str], **parts: Any) -> None:
-        """Name the results so far, the way to the gradient, and what else has state."""
-        self._shelf, self._describe_path = shelf, describe_path
-        self._parts |= parts
+    def track(self, results: Results | None, describe_path: Callable[[], str]) -> None:
+        """Name what the run keeps, which is written only once, and its way to the gradient."""
+        self._results, self._describe_path = results, describe_path
 
     def resume(self, **parts: Any) -> None:
-        """Add the last `parts`, and put everything back as it was stored."""
-        self._parts |= parts
-        if self._files is not None and self._stored is not None:
-            if self._shelf is not None:
-                self._files.fill(self._shelf)
-            _, tensors, header = self._stored
+        """Name all that has state, and put it back as it was stored."""
+        self._parts = parts
+        if self._files is not None and self._files.stored is not None:
+            if self._results is not None:
+                self._files.fill(self._results)
+            state = decode(self._header["state"], self._files.stored.tensors, self._run.bnn.device)
             try:
-                restore(self._state(), decode(header["state"], tensors, self._run.bnn.device))
+                restore(self._state(), migration.run_state(self._header, state))
             except KeyError as error:
                 raise ValueError(
-                    f"The checkpoint {self._files.path} lacks {error}, so another version of "
+                    f"The checkpoint {self._files.path} holds {error}, so another version of "
                     f"bnnkit wrote it. {START_AFRESH}"
                 ) from None
-            self._stored = self._files.stored = None
+            self._files.stored = None
         self._saved_at = time.monotonic()
 
     def offer(self, is_milestone: bool) -> None:
@@ -153,7 +127,34 @@ class Checkpoint:
 
     def gradient_path(self) -> str:
         """A run that was already finished takes no gradient, and so could not say."""
-        return self._describe_path() if self._has_moved else self._stored_path or ""
+        return self._describe_path() if self._has_moved else self._header.get("gradient", "")
+
+    def _compare(self, schedule: Schedule | None) -> bool:
+        """True if this call extends the stored run. Options that one version lacks are skipped."""
+        own, stored, earlier = self._own, self._stored, self.schedule
+        shared = [name for name in own.options if name in stored.options]
+        found = differences(*({name: r.options[name] for name in shared} for r in (stored, own)))
+        is_longer = False
+        if type(schedule) is not type(earlier):
+            kinds = ({"schedule": type(each).__name__} for each in (earlier, schedule))
+            found += differences(*kinds)
+        elif own.schedule and stored.schedule:
+            is_longer = isinstance(earlier, Cyclical) and own.schedule["cycles"] > earlier.cycles
+            allowed = {"cycles": stored.schedule["cycles"]} if is_longer else {}
+            clauses = differences(stored.schedule, own.schedule | allowed)
+            found += [f"the schedule's {clause}" for clause in clauses]
+        # A guide's own means are a new net's, which differ each time a script runs.
+        if own.start != stored.start and own.options["init"] != "guide":
+            found.append("the starting weights differ")
+        self._refuse(found + differences(stored.identity, own.identity))
+        if self._files is not None and own.start != stored.start:
+            own.start = stored.start
+            warn(
+                f"The run in {self._files.path} started from other weights than this call "
+                "would, and goes on from where it was. If the net is simply new, all is well. "
+                "To start from these weights, delete that file."
+            )
+        return is_longer
 
     def _write(self, is_finished: bool) -> None:
         if self._files is None:
@@ -161,12 +162,12 @@ class Checkpoint:
         began = time.monotonic()
         tensors: dict[str, Tensor] = {}
         header = {
-            "facts": self._facts,
+            "run": vars(self._own),
             "state": capture(self._state(), "state", tensors),
             "gradient": self.gradient_path(),
             "is_finished": is_finished,
         }
-        self._files.write(tensors, header, self._shelf)
+        self._files.write(tensors, header, self._results)
         self._saved_at = time.monotonic()
         self._durations.append(self._saved_at - began)
 
@@ -180,12 +181,3 @@ class Checkpoint:
             raise ValueError(
                 f"The checkpoint {self._files.path} is of another run: {shown}. {START_AFRESH}"
             )
-
-
-def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
-    facts = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in options.items()}
-    if (schedule := options.get("schedule")) is not None:
-        fields = [field.name for field in dataclasses.fields(schedule) if field.init]
-        facts |= {f"the schedule's {name}": getattr(schedule, name) for name in fields}
-        facts["schedule"] = type(schedule).__name__
-    return facts

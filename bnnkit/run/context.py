@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from bnnkit.checks import check_choice, check_count
 from bnnkit.data.batches import Augment, Minibatches
+from bnnkit.files import PathLike
 from bnnkit.layout import Layout
 from bnnkit.model.binding import bind
 from bnnkit.model.bnn import BNN, check_bnn
@@ -19,14 +20,7 @@ from bnnkit.model.layers import CONVOLUTIONS
 from bnnkit.model.network import Weights
 from bnnkit.model.scales import apply_scales, scale_sites
 from bnnkit.run.notes import one_note
-from bnnkit.runtime import (
-    Device,
-    choose_device,
-    choose_seed,
-    seeded,
-    threads,
-    worker_threads,
-)
+from bnnkit.runtime import Device, choose_device, choose_seed, seeded, threads, worker_threads
 
 BatchSize = int | Literal["auto"] | None
 Compile = bool | Literal["auto"]
@@ -36,6 +30,26 @@ _BATCH_SIZE = 128
 _STATISTICS_BATCHES = 50
 # Below this many multiplications a batch, waking threads costs more than they save.
 WORK_FOR_THREADS = 5e6
+
+
+@dataclass(frozen=True)
+class Options:
+    """What every method takes. `sgmcmc` documents them."""
+
+    batch_size: BatchSize = "auto"
+    augment: Augment | None = None
+    seed: int | None = None
+    device: Device | None = None
+    compile: Compile = "auto"
+    precision: Precision = "fp32"
+    checkpoint: PathLike | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        check_choice("compile", self.compile, ("auto", True, False))
+        check_choice("precision", self.precision, ("fp32", "bf16"))
+        if self.augment is not None and not callable(self.augment):
+            raise TypeError(f"augment must be a function of (x, generator), got {self.augment!r}.")
 
 
 @dataclass(frozen=True)
@@ -89,33 +103,20 @@ class Run:
 
 
 @contextmanager
-def start_run(
-    bnn: BNN,
-    data: Any,
-    *,
-    batch_size: BatchSize = "auto",
-    all_rows_up_to: int = 0,
-    seed: int | None = None,
-    device: Device | None = None,
-    compile: Compile = "auto",
-    augment: Augment | None = None,
-    precision: Precision = "fp32",
-) -> Iterator[Run]:
-    """Check the data against the model, and seed everything until the block ends.
+def start_run(bnn: BNN, data: Any, *, all_rows_up_to: int = 0, **given: Any) -> Iterator[Run]:
+    """Check the data and the `Options` against the model, and seed all until the block ends.
 
     With `batch_size="auto"`, a small net takes up to `all_rows_up_to` rows in one batch.
     """
     check_bnn(bnn)
-    check_choice("compile", compile, ("auto", True, False))
-    check_choice("precision", precision, ("fp32", "bf16"))
-    if augment is not None and not callable(augment):
-        raise TypeError(f"augment must be a function of (x, generator), got {augment!r}.")
+    options = Options(**given)
+    batch_size, augment, precision = options.batch_size, options.augment, options.precision
     may_take_all = batch_size == "auto" and not isinstance(data, DataLoader)
     if batch_size == "auto":
         batch_size = (data.batch_size if isinstance(data, DataLoader) else None) or _BATCH_SIZE
     if batch_size is not None:
         batch_size = check_count("batch_size", batch_size)
-    seed, device = choose_seed(seed), choose_device(device, bnn.device)
+    seed, device = choose_seed(options.seed), choose_device(options.device, bnn.device)
     with (
         seeded(seed, device) as generator,
         torch.inference_mode(False),
@@ -157,7 +158,7 @@ def start_run(
                 generator,
                 settings=settings,
                 threads=callers_threads,
-                compile=compile,
+                compile=options.compile,
                 precision=precision,
                 has_convolutions=has_convolutions,
                 workers=workers,

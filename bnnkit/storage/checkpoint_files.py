@@ -21,7 +21,7 @@ _PART_BYTES = 2**24
 START_AFRESH = "It is left as it is. To start afresh, delete it or give another path."
 
 
-class Shelf(Protocol):
+class Results(Protocol):
     """The results of a run, which are only ever added to."""
 
     @property
@@ -59,7 +59,7 @@ class CheckpointFiles:
         remove_partials(self.path)
         remove_partials(self._part(len(self._parts)))
 
-    def fill(self, shelf: Shelf) -> None:
+    def fill(self, results: Results) -> None:
         """Put back all stored results."""
         assert self.stored is not None
         for number, mark in enumerate(self._parts):
@@ -69,22 +69,22 @@ class CheckpointFiles:
                     f"The checkpoint {self.path} keeps draws in {path}, which is missing or of "
                     f"another run. Copy that folder along with the file. {START_AFRESH}"
                 )
-            shelf.put_back(part.tensors)
-        self._in_parts = shelf.count
+            results.put_back(part.tensors)
+        self._in_parts = results.count
         if newest := unnest("newest", self.stored.tensors):
-            shelf.put_back(newest)
+            results.put_back(newest)
 
     def write(
-        self, tensors: dict[str, Tensor], header: dict[str, Any], shelf: Shelf | None
+        self, tensors: dict[str, Tensor], header: dict[str, Any], results: Results | None
     ) -> None:
-        newest = shelf.since(self._in_parts) if shelf and shelf.count > self._in_parts else {}
+        newest = results.since(self._in_parts) if results and results.count > self._in_parts else {}
         try:
-            if shelf and sum(tensor.nbytes for tensor in newest.values()) >= _PART_BYTES:
+            if results and sum(tensor.nbytes for tensor in newest.values()) >= _PART_BYTES:
                 mark = uuid.uuid4().hex
                 write_stored(
                     self._part(len(self._parts)), Stored(_PART_KIND, newest, {"mark": mark})
                 )
-                self._parts, self._in_parts, newest = [*self._parts, mark], shelf.count, {}
+                self._parts, self._in_parts, newest = [*self._parts, mark], results.count, {}
             header = header | {"parts": self._parts}
             write_stored(self.path, Stored(_KIND, tensors | nest("newest", newest), header))
         except OSError as error:

@@ -1,5 +1,6 @@
 """The gradient of the evidence lower bound, for all restarts at once."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,12 @@ class Annealing(NamedTuple):
         return min(1.0, (step % self.period + 1) / max(1, self.steps))
 
 
+@dataclass
+class ElboState:
+    noise: Tensor  # of the latest draw
+    step: int = 0
+
+
 class Elbo:
     """(N / B) E_q Σ log p(y | x, w) - λ KL at `position`, a [chains, parameters] buffer.
 
@@ -30,8 +37,6 @@ class Elbo:
     a mixture, in turn, and every second step mirrors the noise of the one before: that halves the
     cost of the noise, and cancels its first-order effect in the optimiser's momentum.
     """
-
-    SAVED = ("step", "noise")
 
     def __init__(
         self,
@@ -42,8 +47,7 @@ class Elbo:
         annealing: Annealing | None = None,
         steps: int = 0,
     ) -> None:
-        self.step = 0
-        self.noise = position.new_zeros(len(position), family.size + family.rank)
+        self.state = ElboState(position.new_zeros(len(position), family.size + family.rank))
         self._run, self._family = run, family
         self._kl_weight, self._annealing = kl_weight, annealing
         parts = family.layout.views(position)
@@ -65,21 +69,21 @@ class Elbo:
         """Put `alpha` times the gradient in `out`, which is zero. Returns log p(y | x, w) a row."""
         if out is not self._out:
             self._aim_at(out)
-        family, rows = self._family, batch.y.shape[1]
-        if self.step % 2:
-            self.noise.neg_()
+        family, state, rows = self._family, self.state, batch.y.shape[1]
+        if state.step % 2:
+            state.noise.neg_()
         else:
-            self.noise.normal_(generator=self._run.generator)
+            state.noise.normal_(generator=self._run.generator)
         scale = self._log_scale.exp()
-        deviation = family.deviation(scale, self._cov_factor, self.noise)
+        deviation = family.deviation(scale, self._cov_factor, state.noise)
         torch.add(self._mean, deviation, out=self._draw)
         if self._point_prior is not None:
             self._point_copy.copy_(self._point)
             self._point_prior.add_gradient(self._by_point, alpha * self._kl_weight)
-        inputs = (*batch, *self._choices[self.step % family.components])
+        inputs = (*batch, *self._choices[state.step % family.components])
         value = self.likelihood.add_to(self._by_loc, inputs, alpha * self._run.num_rows / rows)
-        annealed = self._annealing.at(self.step) if self._annealing else 1.0
-        self.step += 1
+        annealed = self._annealing.at(state.step) if self._annealing else 1.0
+        state.step += 1
         weight = alpha * self._kl_weight * annealed / family.components
         for term, by_mean in self._sampled:
             term.add_gradient(by_mean, weight)
@@ -101,7 +105,7 @@ class Elbo:
         torch.mul(self._by_mean, deviation, out=self._by_log_scale).add_(weight)
         if self._cov_factor is not None:
             inverse = torch.linalg.inv_ex(self._family.capacitance(self._cov_factor)).inverse
-            shared = self.noise[:, self._family.size :, None]
+            shared = self.state.noise[:, self._family.size :, None]
             torch.mul(shared, (self._by_mean * scale).unsqueeze(1), out=self._by_cov_factor)
             self._by_cov_factor.baddbmm_(inverse, self._cov_factor, alpha=weight)
 

@@ -9,24 +9,21 @@ from torch import Tensor
 from bnnkit.checks import check_count, check_fraction, check_positive
 from bnnkit.data.batches import Augment
 from bnnkit.files import PathLike
-from bnnkit.gradients.ascent import Adam, Optimiser, ascend
+from bnnkit.gradients.ascent import Adam, Ascent, Optimiser
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.memory import require_memory
 from bnnkit.posterior.starts import Init, describe_init, starting_points
-from bnnkit.run.checkpoint import Checkpoint
-from bnnkit.run.context import BatchSize, Compile, Precision, Run, start_run
+from bnnkit.run.context import BatchSize, Compile, Options, Precision, Run
 from bnnkit.run.divergence import Watch
-from bnnkit.run.progress import progress_bar
-from bnnkit.run.stopping import until_stopped
-from bnnkit.run.trunk import past_trunk
+from bnnkit.run.driver import drive
+from bnnkit.run.progress import Progress
 from bnnkit.runtime import Device
 from bnnkit.schedules import Constant, Cyclical, Schedule, check_schedule
 from bnnkit.variational.elbo import Annealing, Elbo
-from bnnkit.variational.kept import KeptGuides
 from bnnkit.variational.optimiser import BETAS, RelativeAdam
 from bnnkit.variational.posterior import VariationalFit
-from bnnkit.variational.trace import TraceRecorder
+from bnnkit.variational.records import KeptGuides, TraceRecorder
 
 _STEPS_PER_CYCLE = 2000
 _MOST_AVERAGED_STEPS = 300
@@ -85,23 +82,13 @@ def svi(
     kl_weight = check_positive("kl_weight", kl_weight)
     anneal = None if anneal is None else check_fraction("anneal", anneal)
     lr = None if lr is None else check_positive("lr", lr)
-    saved = Checkpoint(checkpoint, "svi")
-    with start_run(
-        guide.bnn,
-        data,
-        batch_size=batch_size,
-        seed=saved.seed(seed),
-        device=device,
-        compile=compile,
-        precision=precision,
-        augment=augment,
-    ) as run:
-        given, parameters = guide._hand_over()
+    shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
+    with drive("svi", guide.bnn, data, shared) as driver:
+        run, (given, parameters) = driver.whole, guide._hand_over()
         family, per_epoch = given.for_run(run), run.batches.per_epoch
         training = family.training
-        schedule = saved.schedule(
-            schedule, lambda: _default_schedule(per_epoch, training.fewest_epochs), cycles
-        )
+        default = _default_schedule(per_epoch, training.fewest_epochs)
+        schedule = driver.schedule(schedule, default, cycles)
         anneal = training.anneal if anneal is None else anneal
         cycle_steps = schedule.epochs * per_epoch
         one_draw_a_guide = dataclasses.replace(schedule, draws=1)
@@ -109,67 +96,40 @@ def svi(
         position = _starts(run, family, init, chains)
         if init is None:
             _carry_over(given.by_latent(parameters), family.by_latent(position[0]))
-        options = {
-            "chains": chains,
-            "schedule": schedule,
-            "kl_weight": kl_weight,
-            "anneal": anneal,
-            "lr": lr,
-            "init": "guide" if init is None else describe_init(init),
-        }
-        saved.begin(
-            run,
-            options | {"the guide": [family.name, family.options()]},
-            start=None if init == "fresh" else position,
-            is_start_chosen=init is not None,
-        )
-        total = schedule.total_epochs * per_epoch
+        options = {"chains": chains, "schedule": schedule, "kl_weight": kl_weight, "anneal": anneal}
+        options |= {"lr": lr, "init": "guide" if init is None else describe_init(init)}
+        driver.begin(options, position, guide=[family.name, family.options()])
+        head, total = driver.run, schedule.total_epochs * per_epoch
         period = cycle_steps if training.anneals_every_cycle else total
         annealing = Annealing(int(anneal * cycle_steps), period)
-        head = past_trunk(run)
         elbo = Elbo(head, family.around(head.bnn), position, kl_weight, annealing, total)
         optimiser: Optimiser = Adam(position, BETAS) if lr else RelativeAdam(position, family)
         largest = lr or training.mean_lr
-        watch = Watch("ELBO", _fix(lr))
-        recorder = TraceRecorder(elbo, watch, cycle_steps)
+        recorder = TraceRecorder(cycle_steps)
         kept = KeptGuides(position, _averaged_steps(schedule, cycle_steps))
-        saved.track(kept, elbo.likelihood.describe, elbo=elbo, recorder=recorder, kept=kept)
 
-        def work() -> None:
+        def work(progress: Progress) -> None:
+            ascent = Ascent(head, elbo.add_to, optimiser, largest, Watch("ELBO", _fix(lr)))
             steps = one_draw_a_guide.steps(per_epoch)
-            with progress_bar(total, f"Fitting a {family.name} guide", progress) as bar:
-                for step, value in ascend(
-                    head,
-                    elbo.add_to,
-                    optimiser,
-                    steps,
-                    lr=largest,
-                    watch=watch,
-                    checkpoint=saved,
-                    bar=bar,
-                ):
-                    recorder.add(value)
-                    kept.follow(elbo.step - 1, step.keep)
+            parts = {"elbo": elbo, "recorder": recorder, "kept": kept}
+            for step, value in ascent.follow(steps, progress, **parts):
+                recorder.add(value, elbo, ascent.watch)
+                kept.follow(ascent.watch.step - 1, step.keep)
 
-        def so_far(marks: dict[str, Any]) -> VariationalFit | None:
-            if not (kept.count and recorder.points):
+        def result(settings: dict[str, Any]) -> VariationalFit | None:
+            if not (kept.count and recorder.steps):
                 return None
-            chosen = {
-                "schedule": repr(schedule),
-                "cycle_steps": cycle_steps,
-                "lr": lr or f"{largest:.2g} of each tensor's size",
-                "gradient": saved.gradient_path(),
-            }
+            settings["cycle_steps"] = cycle_steps
+            settings["lr"] = lr or f"{largest:.2g} of each tensor's size"
             draws = schedule.total_draws * kept.count // one_draw_a_guide.total_draws
             noise = run.randn(chains, draws, family.size + family.rank)
             trace = recorder.trace(run.num_rows, kl_weight, (schedule.burn_in or 0) + kept.count)
-            settings = options | chosen | run.settings | marks
             fit = VariationalFit(family, settings, kept.since(0)["parameters"], noise, trace)
-            if run.bnn.network.has_statistics:
-                fit._measure_statistics(run)
+            fit._measure_statistics(run)
             return fit
 
-        return until_stopped(work, so_far)
+        driver.track(kept, elbo.likelihood.describe)
+        return driver.complete(f"Fitting a {family.name} guide", total, work, result)
 
 
 def _check_guide(guide: object) -> None:

@@ -1,5 +1,7 @@
 """Adam with step sizes that suit each tensor, for runs that were given no lr."""
 
+from dataclasses import InitVar, dataclass, field
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ _STEPS_PER_MEASURE = 50
 _EARLY_STEPS = 600
 
 
+@dataclass
 class RelativeAdam:
     """The step of a mean or of V is lr times the size of its tensor, so that lr has no units.
 
@@ -20,12 +23,14 @@ class RelativeAdam:
     about its prior's centre. So weights that must grow a thousandfold get there.
     """
 
-    SAVED = ("position", "count", "sizes", "adam")
+    position: Tensor
+    family: InitVar[Family]
+    count: int = 0
+    sizes: Tensor = field(init=False)
+    adam: Adam = field(init=False)
 
-    def __init__(self, position: Tensor, family: Family) -> None:
-        self.position = position
-        self.count = 0
-        slower = _SPREAD_LR / family.training.mean_lr
+    def __post_init__(self, family: Family) -> None:
+        position, slower = self.position, _SPREAD_LR / family.training.mean_lr
         self.sizes = torch.full_like(position, slower)
         self.adam = Adam(torch.zeros_like(position), BETAS)
         values, sizes = family.by_latent(position), family.by_latent(self.sizes)

@@ -20,9 +20,9 @@ from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.over_draws import stacked
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
-from bnnkit.run.context import Run
+from bnnkit.schedules import to_record
 from bnnkit.storage.model_record import restore_value
-from bnnkit.variational.trace import ElboTrace
+from bnnkit.variational.records import ElboTrace
 
 _FEWEST_TO_PREDICT = 30
 _SINGLE_FIT = (
@@ -164,17 +164,10 @@ class VariationalFit(Samples):
         fit.statistics = unnest("statistics", tensors)
         return fit
 
-    def _measure_statistics(self, run: Run) -> None:
-        each = [run.statistics(self._draw(place).weights) for place in range(self.default_draws)]
-        self.statistics = {
-            name: torch.stack([one[name] for one in each]).unflatten(0, (self.chains, -1))
-            for name in each[0]
-        }
-
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = {"parameters": self._parameters, "noise": self._noise}
         tensors |= nest("trace", self.trace._asdict()) | nest("statistics", self.statistics)
-        return tensors, {"family": self._family.options()}
+        return tensors, {"family": self._family.options(), "schedule": to_record(self.schedule)}
 
     def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
         """Fresh draws. Every component of every guide has its turn before one has a second."""

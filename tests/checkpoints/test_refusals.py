@@ -86,7 +86,7 @@ def test_another_run_is_refused_by_what_differs(finished, words, change):
     ("words", "first", "second"),
     [
         ("bk.sgmcmc wrote it, not bk.svi", sample, fit),
-        ("the guide is", fit, partial(fit, guide=bk.guides.low_rank)),
+        ("guide is", fit, partial(fit, guide=bk.guides.low_rank)),
         ("kl_weight is 1.0 there", fit, partial(fit, kl_weight=0.5)),
         ("epochs is 7 there and 8 here", train, partial(train, epochs=8)),
         ("optimizer is adam there", train, partial(train, optimizer="sgd")),

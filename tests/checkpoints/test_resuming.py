@@ -143,7 +143,7 @@ def test_more_cycles_extend_a_run_and_keep_its_burn_in(run, path):
 def test_the_default_schedule_is_extended_by_one_option(path):
     run = partial(bk.sgmcmc, model(), data(4), chains=1, seed=0, progress=False)
     first = run(checkpoint=path)
-    cycles = read_stored(path).header["facts"]["the schedule's cycles"]
+    cycles = read_stored(path).header["run"]["schedule"]["cycles"]
     longer = run(checkpoint=path, cycles=cycles + 7)
     assert longer.draws == first.draws + 7 * first.draws_per_cycle
     assert torch.equal(longer.weights["0.weight"][:, : first.draws], first.weights["0.weight"])
@@ -226,7 +226,7 @@ def test_how_often_it_writes(step, write, is_milestone, steps_per_write, path, m
     monkeypatch.setattr(checkpoint_files.CheckpointFiles, "write", slow_write)
     saved = checkpoint.Checkpoint(path, "test")
     with start_run(model(), data()) as run:
-        saved.begin(run, {})
+        saved.begin(run, {}, None)
         saved.track(None, str)
         saved.resume()
         for clock.steps in range(20):

@@ -46,7 +46,7 @@ def directions(found):
         ({}, {"fault": "reheated"}, {"lower"}),
         ({}, {"inflation": 1.0}, {"lower"}),
         ({"configurational": 3.0}, {"headroom": 100.0}, {"raise"}),
-        ({"kinetic": 0.5}, {}, set()),  # "which no lr mends"
+        ({"kinetic": 0.5}, {}, set()),  # "no option mends that"
     ],
 )
 def test_the_cause_decides_which_way_lr_goes(temperatures, records, expected):
@@ -63,7 +63,7 @@ def test_no_faults_together_give_conflicting_advice_or_none(advice):
             found = with_causes(before, dynamics(*record))
             assert len(directions(found)) <= 1, found.reasons
             failures = [f for f in found.findings if f.status == Status.FAILED]
-            assert all(f.remedies or "Lower momentum" in f.fact for f in failures)
+            assert all(f.remedies or "no option mends" in f.fact for f in failures)
 
 
 def test_the_remedies_that_are_left_read_as_a_sentence():

@@ -87,9 +87,21 @@ def test_heating_by_minibatch_noise(temperature):
 def test_noise_at_the_wrong_temperature(monkeypatch, factor, side, batch_size):
     advance = Langevin.advance
     monkeypatch.setattr(Langevin, "advance", lambda self, h, t: advance(self, h, factor * t))
-    report = diagnose(sample(batch_size=batch_size))
-    assert_blames(report, "The noise is at the wrong temperature", "Lower momentum")
+    for momentum in (None, 0.8):  # More friction cannot cure it, so the report must not say so.
+        report = diagnose(sample(batch_size=batch_size, momentum=momentum))
+        assert_blames(report, "The noise is at the wrong temperature", "no option mends")
+        assert "ower momentum" not in report.reasons[0]
     assert any(text.startswith(f"The run is too {side}: the kinetic") for text in report.reasons)
+
+
+def test_momenta_that_are_renewed_too_slowly_are_cured_by_the_advice():
+    """Started at the mode, the momenta give half their energy to the weights."""
+    bnn, data = linear(400, std=100.0), rows(20, 400)
+    start = bk.Samples(bnn, {"weight": torch.zeros(4, 1, 1, 400)})
+    options = {"init": start, "lr": 2.0, "mass": 1.0, "schedule": Constant(2000, burn_in=0)}
+    report = diagnose(sample(bnn, data, momentum=0.99995, **options), data)
+    assert_blames(report, "The noise is at the wrong temperature", "Lower momentum")
+    assert diagnose(sample(bnn, data, momentum=0.8, **options), data).verdict == "converged"
 
 
 def test_cycles_too_short_to_recover_from_exploring():

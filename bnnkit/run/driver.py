@@ -1,0 +1,106 @@
+"""The life of a run, which `sgmcmc`, `svi`, `train` and `swag` share."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from bnnkit.checks import check_count
+from bnnkit.errors import DivergenceError
+from bnnkit.model.bnn import BNN
+from bnnkit.model.network import Mode
+from bnnkit.run.checkpoint import Checkpoint
+from bnnkit.run.context import Options, Run, start_run
+from bnnkit.run.progress import Progress, progress_bar
+from bnnkit.run.trunk import past_trunk
+from bnnkit.schedules import Cyclical, Schedule, with_cycles
+
+Result = TypeVar("Result", bound=Any)  # a Posterior, which is of a higher layer
+
+
+@contextmanager
+def drive(
+    method: str, bnn: BNN, data: Any, options: Options, mode: Mode = "sample", **batching: int
+) -> Iterator["Driver"]:
+    """Start a run. A method then calls `schedule`, `begin`, `track` and `complete`."""
+    checkpoint = Checkpoint(options.checkpoint, method)
+    options = replace(options, seed=checkpoint.seed if options.seed is None else options.seed)
+    with start_run(bnn, data, **vars(options), **batching) as whole:
+        yield Driver(whole, checkpoint, mode, options.progress)
+
+
+class Driver:
+    """`whole` is the run on the user's model, which a result must hold."""
+
+    def __init__(self, whole: Run, checkpoint: Checkpoint, mode: Mode, shows_bar: bool) -> None:
+        self.whole, self.checkpoint = whole, checkpoint
+        self.track = checkpoint.track
+        self._mode, self._shows_bar = mode, shows_bar
+
+    @cached_property
+    def run(self) -> Run:
+        """What the steps work on: `whole`, or its head on the features of a fixed trunk."""
+        return past_trunk(self.whole, self._mode)
+
+    def schedule(self, given: Schedule | None, default: Cyclical, cycles: int | None) -> Schedule:
+        """A burn-in that was left out is the stored one, not a share of the new length."""
+        stored = self.checkpoint.schedule
+        if given is None:
+            given = self.checkpoint.default("schedule", default)
+            given = replace(given, cycles=max(given.cycles, default.cycles))
+        elif not (isinstance(given, Cyclical) and given.has_default_burn_in):
+            return with_cycles(given, cycles)
+        cycles = given.cycles if cycles is None else check_count("cycles", cycles)
+        burn_in = (stored if isinstance(stored, Cyclical) else given).burn_in or 0
+        return replace(given, cycles=cycles, burn_in=min(burn_in, cycles - 1))
+
+    def begin(self, options: Mapping[str, Any], position: Tensor, **unlisted: Any) -> None:
+        """Refuse the checkpoint of another run.
+
+        Args:
+            options: The method's own, for its settings. Among them are "init" and any "schedule".
+            unlisted: What else sets this run apart from others.
+        """
+        self._options = dict(options)
+        start = None if options["init"] == "fresh" else position
+        self.checkpoint.begin(self.whole, self._options | unlisted, start)
+
+    def complete(
+        self,
+        title: str,
+        steps: int,
+        work: Callable[[Progress], None],
+        result: Callable[[dict[str, Any]], Result | None],
+    ) -> Result:
+        """Do the work, and return its result even after Ctrl-C.
+
+        `result` builds that from the settings, and gives None if there is nothing yet.
+        """
+
+        def so_far(**marks: Any) -> Result | None:
+            own = {k: repr(v) if isinstance(v, Schedule) else v for k, v in self._options.items()}
+            path = {"gradient": self.checkpoint.gradient_path()}
+            if (found := result(own | path | self.whole.settings | marks)) is not None:
+                found.schedule = self._options.get("schedule")
+            return found
+
+        try:
+            with progress_bar(steps, title, self._shows_bar) as bar:
+                work(Progress(self.checkpoint, bar))
+            self.checkpoint.finish()
+        except KeyboardInterrupt:
+            if (partial := so_far(interrupted=True)) is None:
+                raise
+            # Logged, since under `-W error` a warning would lose the very draws that it is about.
+            logging.getLogger("bnnkit").warning("Interrupted: bnnkit returns the draws so far.")
+            return partial
+        except DivergenceError as error:
+            error.samples = so_far(interrupted=True)
+            raise
+        finished = so_far()
+        assert finished is not None
+        return finished

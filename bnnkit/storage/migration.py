@@ -1,0 +1,49 @@
+"""Checkpoints and schedules of format version 1, in today's terms."""
+
+import ast
+from typing import Any
+
+from bnnkit.storage.identity import from_version_1
+
+_SCHEDULE = "the schedule's "
+
+
+def run_record(header: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `RunRecord`. Version 1 kept them in one dict, under English phrases."""
+    if "run" in header:
+        return header["run"]
+    facts = header["facts"]
+    fields = {k.removeprefix(_SCHEDULE): v for k, v in facts.items() if k.startswith(_SCHEDULE)}
+    return {
+        "method": facts["the method"],
+        "options": facts | {"guide": facts.get("the guide")},
+        "schedule": {"type": facts["schedule"], **fields} if fields else None,
+        # It did not say which options were left out, so any of these may have been.
+        "defaults": ["momentum", "refresh"] + ["schedule"] * ("cycles" in fields),
+        "identity": from_version_1(facts),
+        "start": facts["the checksum of the starting weights"],
+    }
+
+
+def run_state(header: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 stored the names of private attributes, most of which are now fields."""
+    if "run" in header:
+        return state
+    if "recorder" in state:
+        columns = state["recorder"].pop("points") or [[], [], []]
+        state["recorder"] |= zip(("steps", "means", "kls"), columns, strict=True)
+    return _renamed(state)
+
+
+def schedule_record(header: dict[str, Any]) -> dict[str, Any] | None:
+    """Of a saved posterior. Version 1 kept only the schedule's repr, in the settings."""
+    if "schedule" in header["state"] or "schedule" not in header["settings"]:
+        return header["state"].get("schedule")
+    call: Any = ast.parse(header["settings"]["schedule"], mode="eval").body
+    return {"type": call.func.id} | {each.arg: each.value.value for each in call.keywords}
+
+
+def _renamed(state: Any) -> Any:
+    if not isinstance(state, dict):
+        return state
+    return {"batch" if k == "_place" else k.lstrip("_"): _renamed(v) for k, v in state.items()}
