@@ -28,8 +28,8 @@ def record_model(bnn: BNN) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, {
         "layers": _layers_of(bnn.net),
         "sites": {
-            name: {"prior": record_value("prior", site.prior), "std": site.std}
-            for name, site in bnn.net_sites.items()
+            name: {"prior": record_value("prior", s.prior), "std": s.std, "scales": len(s.scales)}
+            for name, s in bnn.net_sites.items()
         },
         "likelihood": record_value("likelihood", bnn.likelihood),
         "noise_columns": bnn.sites[NOISE].size if NOISE in bnn.sites else None,
@@ -50,6 +50,8 @@ def restore_model(net: nn.Module, tensors: dict[str, Tensor], record: dict[str, 
     for name, stored in record["sites"].items():
         prior = given.sites[name].prior if given else restore_value("prior", stored["prior"])
         sites[name] = dataclasses.replace(site_of(module, name, prior), std=stored["std"])
+        if stored.get("scales") == 0:  # as a method that seeks a mode leaves them
+            sites[name] = sites[name].without_scales()
     likelihood = given.likelihood if given else restore_value("likelihood", record["likelihood"])
     columns, names = (record[key] and tuple(record[key]) for key in ("columns", "names"))
     example = tensors.get("example", unnest("example", tensors) or None)
@@ -66,11 +68,12 @@ def restore_model(net: nn.Module, tensors: dict[str, Tensor], record: dict[str, 
 def record_value(family: str, value: Any) -> dict[str, Any]:
     """A prior or a likelihood as JSON. Of a user's own class, only the name is kept."""
     name = type(value).__name__
-    if type(value) is priors.Hierarchical:
-        options = {"base": record_value(family, value.base), "log_gain_std": value.log_gain_std}
-        return {"type": name, "options": options}
     if getattr(_FAMILIES[family], name, None) is not type(value):
         return {"custom": name}
+    if isinstance(value, priors.Prior):
+        options = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+        inner = {"base": record_value(family, options["base"])} if "base" in options else {}
+        return {"type": name, "options": options | inner}
     return {"type": name, "options": dataclasses.asdict(value)}
 
 
@@ -130,7 +133,10 @@ def _holding(net: nn.Module, stored: dict[str, Tensor], layers: dict[str, str]) 
 def _check_same_model(bnn: BNN, record: dict[str, Any]) -> None:
     stored = {name: ("prior", site["prior"]) for name, site in record["sites"].items()}
     stored["the likelihood"] = ("likelihood", record["likelihood"])
-    own: dict[str, Any] = {name: site.prior for name, site in bnn.net_sites.items()}
+    own: dict[str, Any] = {
+        name: site.density if record["sites"].get(name, {}).get("scales") == 0 else site.prior
+        for name, site in bnn.net_sites.items()
+    }
     own["the likelihood"] = bnn.likelihood
     differences = []
     for name in stored | own:
@@ -145,7 +151,8 @@ def _check_same_model(bnn: BNN, record: dict[str, Any]) -> None:
 def _comparable(family: str, record: dict[str, Any]) -> Any:
     """The value itself or, where a user's own class is in it, its description."""
     if base := record.get("options", {}).get("base"):
-        return f"Hierarchical({_comparable(family, base)}, {record['options']['log_gain_std']})"
+        std, per = record["options"]["log_gain_std"], record["options"].get("per", "tensor")
+        return f"Hierarchical({_comparable(family, base)}, per={per!r}, log_gain_std={std})"
     return record.get("custom") or restore_value(family, record)
 
 

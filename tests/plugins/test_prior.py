@@ -91,8 +91,9 @@ def test_it_gets_checkpoints_predictions_and_a_report(problem, tmp_path):
         lambda bnn, data: bk.svi(
             bk.guides.mean_field(bnn), data, schedule=bk.schedules.Constant(20), **QUIET
         ),
+        lambda bnn, data: bk.train(bnn, data, epochs=3, **QUIET),
     ],
-    ids=["inferred"],
+    ids=["inferred", "fixed"],
 )
 def test_other_methods_store_it(problem, method, tmp_path):
     bnn, (x, y) = problem
