@@ -84,17 +84,21 @@ class Matern(Prior):
     def log_prob(self, z: Tensor) -> Tensor:
         whitener = constant(self, "_whitener", z)
         log_diagonal = whitener.diagonal().log().view(self.kernel)
-        return Gaussian().log_prob(self._times(z, whitener)) + log_diagonal
+        return Gaussian().log_prob(times_blocks(z, whitener)) + log_diagonal
 
     def sample(self, like: Tensor) -> Tensor:
-        return self._times(torch.randn_like(like), constant(self, "cholesky", like))
+        return times_blocks(torch.randn_like(like), constant(self, "cholesky", like))
 
     def scorer(self, std: Tensor) -> AddScore:
         # Two triangular factors lose half as many digits as the precision matrix would.
         whitener = std.new_tensor(self._whitener) / std
         return lambda out, deviation, alpha: out.sub_(
-            self._times(self._times(deviation, whitener), whitener.T), alpha=alpha
+            times_blocks(times_blocks(deviation, whitener), whitener.T), alpha=alpha
         )
 
-    def _times(self, filters: Tensor, matrix: Tensor) -> Tensor:
-        return (filters.reshape(-1, len(matrix)) @ matrix.T).view(filters.shape)
+
+def times_blocks(filters: Tensor, matrix: Tensor) -> Tensor:
+    """`matrix` times each block of as many consecutive entries as it has columns."""
+    if len(matrix) == 1:
+        return filters * matrix[0, 0]
+    return (filters.reshape(-1, len(matrix)) @ matrix.T).view(filters.shape)

@@ -20,13 +20,13 @@ class AtPoint:
     """log p at `point`, a [chains, size] buffer: a point estimate, or a draw from the guide."""
 
     def __init__(self, sites: list[Site], point: Tensor) -> None:
-        self._sites, self._point = sites, point
+        self._sites, self._point = {site.name: site for site in sites}, point
         self._layout = Layout({site.name: site.shape for site in sites})
         self._values = self._layout.views(point)
         self._score = PriorGradient(sites, point)
 
     def value(self, variance: Tensor | None = None) -> Tensor:
-        return torch.stack([s.log_prob(self._values[s.name]) for s in self._sites]).double().sum(0)
+        return log_prior(self._sites, self._values).double()
 
     def add_gradient(self, out: Tensor, alpha: float) -> None:
         self._score.add_to(out, alpha)
@@ -36,16 +36,12 @@ class WithScales(AtPoint):
     """log p at `point` for all sites of a model with latent scales."""
 
     def __init__(self, sites: list[Site], point: Tensor) -> None:
-        self._by_name = {site.name: site for site in sites}
-        self._scales = ScaleTransform(self._by_name, point, -1)
-        super().__init__(sites, self._scales.values)
-        self._weights = self._layout.views(point)
+        super().__init__(sites, point)
+        self._scales = ScaleTransform(self._sites, point, -1)
+        self._score = PriorGradient(sites, self._scales.values)
         # The log Jacobian is linear in each log scale, with the number of weights that it covers.
         sizes = {u.name: site.size / u.size for site in sites for u in site.scales}
         self._volume = self._layout.spread(point.new_tensor([sizes.get(s.name, 0) for s in sites]))
-
-    def value(self, variance: Tensor | None = None) -> Tensor:
-        return log_prior(self._by_name, self._weights).double()
 
     def add_gradient(self, out: Tensor, alpha: float) -> None:
         self._scales.update()
@@ -117,7 +113,7 @@ def prior_terms(
     if is_diagonal:
         kinds[priors.Matern] = Quadratic
     start = 0
-    for kind, members in itertools.groupby(sites, lambda s: kinds.get(type(s.prior), AtPoint)):
+    for kind, members in itertools.groupby(sites, lambda s: kinds.get(type(s.density), AtPoint)):
         group = list(members)
         span = slice(start, start + sum(site.size for site in group))
         yield span, kind(group, (draw if kind is AtPoint else mean)[:, span])
