@@ -1,12 +1,14 @@
 """All the scores of a prediction in one call."""
 
+from typing import Any
+
 from torch import Tensor
 
 from bnnkit import metrics
 from bnnkit.data.labels import real_targets, warn_if_reordered
 from bnnkit.metrics.classification import auroc
 from bnnkit.metrics.probabilities import ClassProbabilities, true_classes
-from bnnkit.posterior.prediction import ClassPrediction, Prediction
+from bnnkit.posterior.prediction import Prediction
 
 __all__ = ["evaluate"]
 
@@ -29,38 +31,32 @@ def evaluate(prediction: Prediction, y: object, ood: Prediction | None = None) -
                 f"prediction is for {prediction.task} and ood is for {ood.task}. "
                 "Make both with the same posterior."
             )
-    if isinstance(prediction, ClassPrediction):
-        return _class_scores(prediction, y, ood)
-    return _regression_scores(prediction, y, ood)
-
-
-def _class_scores(
-    prediction: ClassPrediction, y: object, ood: Prediction | None
-) -> dict[str, float]:
-    scorers = (metrics.accuracy, metrics.nll, metrics.brier, metrics.ece, metrics.classwise_ece)
-    truth = true_classes(prediction, y)
-    plain = ClassProbabilities(prediction.probs, prediction.log_probs)
-    scores = {scorer.__name__: scorer(plain, truth) for scorer in scorers}
-    if ood is not None:
+    is_classes = prediction.task == "classification"
+    scores = _class_scores(prediction, y) if is_classes else _regression_scores(prediction, y)
+    if ood is not None and is_classes:
         scores["ood_auroc"] = metrics.ood_auroc(prediction, ood)
+    elif ood is not None:
+        scores["ood_auroc"] = auroc(_log_spread(prediction), _log_spread(ood))
     return scores
 
 
-def _regression_scores(
-    prediction: Prediction, y: object, ood: Prediction | None
-) -> dict[str, float]:
+def _class_scores(prediction: Any, y: object) -> dict[str, float]:
+    scorers = (metrics.accuracy, metrics.nll, metrics.brier, metrics.ece, metrics.classwise_ece)
+    truth = true_classes(prediction, y)
+    plain = ClassProbabilities(prediction.probs, prediction.log_probs)
+    return {scorer.__name__: scorer(plain, truth) for scorer in scorers}
+
+
+def _regression_scores(prediction: Prediction, y: object) -> dict[str, float]:
     warn_if_reordered(prediction.index, y)
     mixture = prediction.mixture
     targets = real_targets(y, mixture.shape, prediction.columns)
-    scores = {
+    return {
         "rmse": metrics.rmse(mixture.mean(), targets),
         "nll": float(-mixture.log_density(targets).mean()),
         "coverage": float(mixture.covers(targets, 0.9).double().mean()),
         "crps": float(mixture.crps(targets).mean()),
     }
-    if ood is not None:
-        scores["ood_auroc"] = auroc(_log_spread(prediction), _log_spread(ood))
-    return scores
 
 
 def _log_spread(prediction: Prediction) -> Tensor:

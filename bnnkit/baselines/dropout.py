@@ -13,12 +13,11 @@ from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs
 from bnnkit.errors import warn
 from bnnkit.model import BNN
-from bnnkit.model.bnn import NOISE
 from bnnkit.model.layers import dropout_rates
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.run.context import start_run
-from bnnkit.run.residuals import best_log_noise
+from bnnkit.run.residuals import site_modes
 
 _DRAWS = 100
 _ROWS_A_BATCH = 512
@@ -115,7 +114,7 @@ def mc_dropout(bnn: BNN | Ensemble, data: Any = None, *, seed: int | None = 0) -
             f"Expected a lifted model or the result of bk.train, got {type(bnn).__name__}. "
             "Pass bk.lift(net, ...)."
         )
-    if isinstance(bnn, BNN) and NOISE in bnn.sites and data is None:
+    if isinstance(bnn, BNN) and bnn.likelihood_sites and data is None:
         raise ValueError(
             "The likelihood's noise is unknown, and the net's weights do not show it. Pass data, "
             "bk.mc_dropout(bnn, (x, y)), or lift the net with Gaussian(std=...)."
@@ -139,9 +138,10 @@ def _fitted_to(nets: Ensemble, data: Any, seed: int | None) -> Ensemble:
     weights = dict(nets.weights)
     bnn = nets.bnn
     with start_run(bnn, data, batch_size=_ROWS_A_BATCH, seed=seed, device=bnn.device) as run:
-        if NOISE in weights:
-            members = nets._draws(nets.chains, run.generator)
-            weights[NOISE] = torch.stack([best_log_noise(run, *draw) for draw in members])[:, None]
+        members = nets._draws(nets.chains, run.generator) if bnn.likelihood_sites else ()
+        modes = [site_modes(run.bnn, run.batches, *draw) for draw in members]
+    for name in bnn.likelihood_sites:
+        weights[name] = torch.stack([mode[name] for mode in modes])[:, None]
     return Ensemble.of_run(run.bnn, weights, nets.method, nets.settings, statistics=nets.statistics)
 
 

@@ -11,7 +11,7 @@ from bnnkit.checks import check_count, listed
 from bnnkit.data.arrays import check_finite
 from bnnkit.layout import Layout
 from bnnkit.model import BNN
-from bnnkit.model.bnn import NOISE, check_bnn
+from bnnkit.model.bnn import check_bnn
 from bnnkit.model.lifting import check_net
 from bnnkit.run.context import BatchSize, Run, start_run
 from bnnkit.run.residuals import fit_noise
@@ -37,7 +37,7 @@ class SWAGCollector:
         check_bnn(bnn)
         bnn = bnn.with_fixed_scales("SWAG")
         self._bnn, self._rank = bnn.adapted(), check_rank(rank)
-        self._layout = Layout({name: s.shape for name, s in bnn.sites.items() if name != NOISE})
+        self._layout = Layout({name: s.shape for name, s in bnn.net_sites.items()})
         self._last = self._layout.flatten(bnn.net_weights())
         self._moments = Moments(self._last, self._rank)
 
@@ -106,8 +106,8 @@ class SWAGCollector:
 
     def _with_room_for_noise(self, run: Run, flat: Tensor) -> Tensor:
         tensors = self._layout.views(flat)
-        if NOISE in run.bnn.sites:
-            tensors[NOISE] = flat.new_zeros((*flat.shape[:-1], run.bnn.sites[NOISE].size))
+        for name, site in run.bnn.likelihood_sites.items():
+            tensors[name] = flat.new_zeros((*flat.shape[:-1], site.size))
         return run.layout.flatten(tensors)
 
     def _check_same_net(self, net: nn.Module) -> None:
@@ -137,7 +137,7 @@ def _check_needs_no_data(bnn: BNN) -> None:
             "Each draw needs its own BatchNorm statistics. Pass the training data: "
             "collector.posterior((x, y))."
         )
-    if NOISE in bnn.sites:
+    if bnn.likelihood_sites:
         raise ValueError(
             "The likelihood's noise is unknown, and snapshots do not show it. Pass the training "
             "data, collector.posterior((x, y)), or lift the net with Gaussian(std=...)."

@@ -14,7 +14,6 @@ from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
 from bnnkit.layout import Layout
 from bnnkit.model import BNN
-from bnnkit.model.bnn import NOISE
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.run.context import Run
@@ -149,7 +148,7 @@ def check_rank(rank: int) -> int:
 
 
 def check_spread(bnn: BNN, variance: Mapping[str, Tensor]) -> None:
-    if not any(variance[name].any() for name in bnn.sites if name != NOISE):
+    if not any(variance[name].any() for name in bnn.net_sites):
         raise ValueError(
             "All snapshots hold the same weights, so SWAG has no spread. Train between "
             "snapshots, at a rate that moves the weights."

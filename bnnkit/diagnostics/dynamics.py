@@ -7,7 +7,6 @@ import numpy as np
 
 from bnnkit.diagnostics.settling import Settling, measure_settling
 from bnnkit.diagnostics.temperature import margin_of_mean
-from bnnkit.model.bnn import NOISE
 from bnnkit.posterior.samples import Samples
 from bnnkit.schedules import Cyclical
 
@@ -73,9 +72,8 @@ def _renewals(samples: Samples) -> float:
 def _noisy_targets(samples: Samples) -> int:
     sites = samples.bnn.sites
     has_hidden_layer = sum(len(site.shape) > 1 for site in sites.values()) > 1
-    return (
-        samples.settings["rows"] * sites[NOISE].size if NOISE in sites and has_hidden_layer else 0
-    )
+    columns = max((site.size for site in samples.bnn.likelihood_sites.values()), default=0)
+    return samples.settings["rows"] * columns if has_hidden_layer else 0
 
 
 def _by_cycle(samples: Samples, name: str) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Quantities that permuting, flipping or rescaling hidden units cannot change."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.diagnostics.mixing import Quantities
-from bnnkit.likelihoods.classification import Classification
+from bnnkit.likelihoods.base import Quantity
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
 
@@ -38,10 +37,11 @@ def probe_quantities(
     rows = np.linspace(0, len(prediction) - 1, min(len(prediction), MOST_ROWS)).round().astype(int)
     precision = torch.finfo(torch.promote_types(prediction.draws.dtype, torch.float32))
     probes = [_Probe(name, v.flatten(), v.abs().max()) for name, v in global_values.items()]
-    if isinstance(likelihood := samples.bnn.likelihood, Classification):
-        probes += _class_probes(prediction, rows, likelihood, floor=math.log(precision.tiny))
-    else:
-        probes += _regression_probes(prediction, rows, with_noise)
+    quantities, most = samples.bnn.likelihood.quantities, MOST_PROBES // len(rows)
+    for position, row in enumerate(rows):
+        probes += _probes(quantities(prediction, row), (row,), position, most)
+        if with_noise and position == 0:
+            probes += _probes(quantities(prediction, None), (), position, most)
     values = torch.stack([probe.values.cpu().double() for probe in probes], dim=-1)
     by_cycle = values.reshape(samples.chains, -1, samples.draws_per_cycle, len(probes))
     return Quantities(
@@ -51,53 +51,16 @@ def probe_quantities(
     )
 
 
-def _class_probes(
-    prediction: Prediction, rows: np.ndarray, likelihood: Classification, floor: float
+def _probes(
+    quantities: Mapping[str, Quantity], row: tuple[int, ...], position: int, most: int
 ) -> Iterator[_Probe]:
-    for position, row in enumerate(rows):
-        outputs = prediction.draws[:, row].double()
-        # Without the floor, a class masked by -inf or -1e9 would swamp the centring.
-        log_probs = likelihood.log_probs(outputs).clamp(min=floor)
-        magnitude = outputs.max().abs() + log_probs.abs().max()
-        logits = log_probs - log_probs.mean(-1, keepdim=True)
-        first = int(logits.shape[-1] == 2)  # Of two centred logits, one only mirrors the other.
-        for *place, offset in _share(
-            logits[0, ..., first:].shape, position, MOST_PROBES // len(rows)
-        ):
-            index = (*place, first + offset)
-            yield _Probe(_name("logit", row, index), _series(logits, index), magnitude)
-
-
-def _regression_probes(
-    prediction: Prediction, rows: np.ndarray, with_noise: bool
-) -> Iterator[_Probe]:
-    means, noise = prediction.draws[:, rows], prediction.noise[:, rows]
-    noise_per_row = bool((noise != noise[:, :1]).any())
-    per_row = MOST_PROBES // len(rows) // (1 + noise_per_row)
-    for position, row in enumerate(rows):
-        for index in _share(means.shape[2:], position, per_row):
-            label = index if means[0, 0].numel() > 1 else ()
-            mean = _series(means[:, position], index)
-            log_noise = _series(noise[:, position], index).double().log()
-            yield _Probe(_name("mean", row, label), mean, mean.abs().max())
-            varies = noise_per_row or (position == 0 and log_noise.min() < log_noise.max())
-            if with_noise and varies:
-                name = _name("log_noise", row if noise_per_row else None, label)
-                yield _Probe(name, log_noise, log_noise.abs().max() + 1)
-
-
-def _share(shape: torch.Size, position: int, most: int) -> list[tuple[int, ...]]:
-    """At most `most` outputs for the row at `position`. Rows take turns, so all are looked at."""
-    width = shape.numel()
-    count = min(width, most)
-    flat = sorted((np.arange(count) * width // count + position) % width)
-    return [tuple(map(int, np.unravel_index(i, shape))) if shape else () for i in flat]
-
-
-def _series(draws: Tensor, index: tuple[int, ...]) -> Tensor:
-    return draws.movedim(0, -1)[index]
-
-
-def _name(kind: str, row: int | None, index: tuple[int, ...]) -> str:
-    place = index if row is None else (row, *index)
-    return f"{kind}[{', '.join(map(str, place))}]" if place else kind
+    """At most `most` for the row at `position`. Rows take turns, so all outputs are looked at."""
+    for kind, (values, magnitude, first) in quantities.items():
+        places = torch.ones_like(values[0], dtype=torch.bool).nonzero()
+        places = places[places[:, -1] >= first] if first else places
+        count = min(len(places), max(1, most // len(quantities)))
+        chosen = sorted((i * len(places) // count + position) % len(places) for i in range(count))
+        for index in places[chosen].tolist():
+            label = ", ".join(map(str, (*row, *index) if values[0].numel() > 1 else row))
+            name = f"{kind}[{label}]" if label else kind
+            yield _Probe(name, values[:, *index], magnitude.expand_as(values[0])[*index])

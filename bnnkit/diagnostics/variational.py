@@ -10,7 +10,6 @@ from bnnkit.checks import listed
 from bnnkit.diagnostics.mixing import measure_mixing
 from bnnkit.diagnostics.probes import probe_quantities
 from bnnkit.diagnostics.verdict import Advice, Diagnostics, Finding, Status, judge
-from bnnkit.model.bnn import NOISE
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.schedules import Cyclical
 from bnnkit.variational.posterior import StoredDraws, VariationalFit
@@ -48,7 +47,7 @@ def assess_variational(fit: VariationalFit, prediction: Prediction, data: Any) -
         fit,
         prediction,
         {"log_likelihood": fit.log_likelihood(data)},
-        with_noise=NOISE not in fit.bnn.sites or bool(fit.guide().std[NOISE].any()),
+        with_noise=all(fit.guide().std[name].any() for name in fit.bnn.likelihood_sites),
     )
     further = [Finding(Status.PASSED, _NOT_EXACT), *doubts]
     return replace(judge(measure_mixing(quantities), None, _ADVICE, further), elbo=fit.trace)

@@ -15,7 +15,7 @@ from bnnkit.data.inputs import Inputs, map_inputs, slice_rows
 from bnnkit.errors import warn
 from bnnkit.guides import factored
 from bnnkit.guides.family import Family, Randn, Training
-from bnnkit.model.bnn import BNN, NOISE
+from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Weights
 from bnnkit.model.site import Site
 from bnnkit.priors import Prior
@@ -147,7 +147,7 @@ class RankOne(Family):
         }
         with factored.acting_on_activations(self.bnn, layers):
             outputs = self.bnn.network(latents, x, "sample")
-        return self.bnn.likelihood.log_prob(outputs, y, latents.get(NOISE))
+        return self.bnn.pointwise(outputs, y, latents)
 
     def _sample_component(self) -> Tensor:
         # Not a Categorical, which TraceMeanField_ELBO refuses.

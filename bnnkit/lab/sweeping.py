@@ -17,10 +17,9 @@ from bnnkit.lab.job import DIVERGED, Job, Outcome, prepare_job
 from bnnkit.lab.plan import Method, name_of, plan_cells, read_grid, read_priors
 from bnnkit.lab.store import CellStore, identify_cells, key_of
 from bnnkit.lab.study import Study
-from bnnkit.lab.tables import CLASS_METRICS, REGRESSION_METRICS, Design, idle_settings, tabulate
+from bnnkit.lab.tables import METRICS, Design, idle_settings, tabulate
 from bnnkit.likelihoods import Categorical
 from bnnkit.likelihoods.base import Likelihood
-from bnnkit.likelihoods.classification import Classification
 from bnnkit.mcmc import sgmcmc
 from bnnkit.run.progress import progress_bar, start_at
 from bnnkit.runtime import choose_seed
@@ -125,8 +124,7 @@ def _outcomes(
 
 
 def _metrics(job: Job) -> list[str]:
-    metrics = CLASS_METRICS if isinstance(job.likelihood, Classification) else REGRESSION_METRICS
-    return [*metrics, *([] if job.ood is None else ["ood_auroc"])]
+    return [*METRICS[job.likelihood.task], *([] if job.ood is None else ["ood_auroc"])]
 
 
 def _facts(job: Job, priors: dict[str, Any], has_baseline: bool) -> dict[str, str]:

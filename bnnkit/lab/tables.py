@@ -9,8 +9,10 @@ import pandas as pd
 from bnnkit.lab.job import DIVERGED, Outcome
 from bnnkit.lab.plan import BASELINE, Cell
 
-CLASS_METRICS = ("error", "nll", "brier", "ece", "classwise_ece")
-REGRESSION_METRICS = ("rmse", "nll", "coverage", "crps")
+METRICS = {
+    "classification": ("error", "nll", "brier", "ece", "classwise_ece"),
+    "regression": ("rmse", "nll", "coverage", "crps"),
+}
 # Settings at which 1 is the Bayes posterior, and less is colder.
 TEMPERATURES = ("temperature", "kl_weight")
 _ABOUT_THE_FIT = ("r_hat", "verdict", "seconds", "reason")

@@ -6,15 +6,13 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from bnnkit.checks import check_choice, listed
-from bnnkit.laplace.fisher import on_logits
 from bnnkit.laplace.linearisation import CentredNet, Linearisation
 from bnnkit.laplace.planning import Subset, make_plan
 from bnnkit.laplace.posterior import Laplace
 from bnnkit.laplace.survey import survey, warn_if_untrained
 from bnnkit.laplace.tuning import Tuned, adjusted, by_validation
-from bnnkit.likelihoods.classification import Classification
 from bnnkit.model.binding import bind
-from bnnkit.model.bnn import BNN, NOISE, check_bnn
+from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.posterior.base import Draw
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import with_names_of
@@ -71,7 +69,6 @@ def laplace(
     """
     check_bnn(bnn)
     bnn = bnn.with_fixed_scales("Laplace")
-    on_logits(bnn.likelihood)
     check_choice("structure", structure, ("diag", "kron", "full"))
     check_choice("link", link, ("mc", "probit"))
     check_choice("adjust", adjust, (True, False))
@@ -91,7 +88,7 @@ def laplace(
         warn_if_untrained(linear, run.batches, found)
         if tune == "marglik" and found.evidence.distance == 0:
             tune = None  # The evidence would shrink a prior that is centred on the fit to a point.
-        adjust = adjust and tune == "marglik" and isinstance(bnn.likelihood, Classification)
+        adjust = adjust and tune == "marglik" and bnn.likelihood.task == "classification"
         if held_out is not None:
             tuned = by_validation(linear, found, replace(run.batches, rows=held_out), link)
         elif adjust:
@@ -101,8 +98,8 @@ def laplace(
         else:
             tuned = Tuned(1.0, found.evidence.best_noise(1.0))
     weights = dict(net.centre.weights)
-    if found.log_noise is not None:
-        weights[NOISE] = (found.log_noise + math.log(tuned.noise)).to(run.bnn.dtype)
+    for name, value in zip(bnn.likelihood_sites, found.sites, strict=True):
+        weights[name] = (value + math.log(tuned.noise)).to(run.bnn.dtype)
     settings = {"structure": structure, "subset": subset, "tune": tune, "link": link}
     return Laplace(
         Linearisation(CentredNet(run.bnn, Draw(weights, net.centre.statistics)), plan),
@@ -147,7 +144,7 @@ def _check_centre(bnn: BNN, at: Any) -> None:
             f"at holds {at.default_draws} sets of weights, and Laplace has one centre. Train with "
             "members=1, or lift one of them: bk.lift(at.net(0))."
         )
-    own, given = ({n: s.shape for n, s in m.sites.items() if n != NOISE} for m in (bnn, at.bnn))
+    own, given = ({n: s.shape for n, s in m.net_sites.items()} for m in (bnn, at.bnn))
     different = [name for name in own | given if own.get(name) != given.get(name)]
     theirs = dict(at.bnn.net.named_parameters())
     different += [
@@ -155,7 +152,7 @@ def _check_centre(bnn: BNN, at: Any) -> None:
         for name in bnn.fixed
         if name not in theirs or not theirs[name].cpu().equal(bnn.net.get_parameter(name).cpu())
     ]
-    if getattr(bnn.likelihood, "scaling", None) != getattr(at.bnn.likelihood, "scaling", None):
+    if bnn.likelihood.standardize != at.bnn.likelihood.standardize:
         different.append("standardize")
     if different:
         raise ValueError(
@@ -166,8 +163,8 @@ def _check_centre(bnn: BNN, at: Any) -> None:
 
 def _centre(bnn: BNN, at: Samples | None) -> Draw:
     if at is None:
-        return Draw({name: w for name, w in bnn.net_weights().items() if name != NOISE})
+        return Draw({name: w for name, w in bnn.net_weights().items() if name in bnn.net_sites})
     return Draw(
-        {n: w[0, 0].to(bnn.device, bnn.dtype) for n, w in at.weights.items() if n != NOISE},
+        {n: w[0, 0].to(bnn.device, bnn.dtype) for n, w in at.weights.items() if n in bnn.net_sites},
         {name: s[0, 0].to(bnn.net.get_buffer(name)) for name, s in at.statistics.items()},
     )

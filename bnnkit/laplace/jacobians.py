@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bnnkit.laplace.fisher import Fisher
+from bnnkit.likelihoods.fisher import Fisher
 
 
 class Jacobian(NamedTuple):

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, count_rows, in_pieces, map_inputs, slice_rows
-from bnnkit.laplace.fisher import Fisher, in_runs
 from bnnkit.laplace.jacobians import HeadJacobian, Jacobian
 from bnnkit.laplace.taps import Call, Taps
 from bnnkit.laplace.whitening import Whitening
-from bnnkit.likelihoods import Bernoulli
-from bnnkit.model.bnn import BNN, NOISE
+from bnnkit.likelihoods.fisher import Fisher, in_runs
+from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Network
 from bnnkit.posterior.base import Draw
 
@@ -51,7 +50,7 @@ class CentredNet:
         self.bnn = bnn
         self.centre = centre
         self.weights = {name: tensor.detach() for name, tensor in bnn.net.named_parameters()}
-        self.weights |= {name: w for name, w in centre.weights.items() if name != NOISE}
+        self.weights |= {name: w for name, w in centre.weights.items() if name in self.weights}
         padding = {n: s.padding_row for n, s in bnn.sites.items() if s.padding_row is not None}
         self._network = Network(bnn.net, self.weights, padding)
 
@@ -63,15 +62,7 @@ class CentredNet:
         x, weights = map_inputs(Tensor.clone, x), self.weights | dict(weights or {})
         with self._differentiable_recurrence(), taps:
             outputs = self._network(weights, x, "eval", self.centre.statistics)
-        kind = getattr(self.bnn.likelihood, "outputs", "logits")
-        logits = taps.logits_of(outputs)
-        if kind == "logits":
-            return outputs
-        if logits is not None or kind == "log_probs":
-            return outputs if logits is None else logits
-        if isinstance(self.bnn.likelihood, Bernoulli):
-            return outputs.logit(torch.finfo(outputs.dtype).eps)
-        return outputs.clamp_min(torch.finfo(outputs.dtype).tiny ** 0.5).log()
+        return self.bnn.likelihood.logits(outputs, taps.logits_of(outputs))
 
     def leaves(self, sites: Iterable[str]) -> dict[str, Tensor]:
         return {name: self.weights[name].detach().requires_grad_() for name in sites}

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.special import ndtri
 
 from bnnkit.laplace.blocks import Spread
-from bnnkit.likelihoods import Gaussian
-from bnnkit.likelihoods.classification import Classification
+from bnnkit.likelihoods.base import Likelihood
 from bnnkit.memory import require_memory
 from bnnkit.metrics.mixture import GaussianMixture, check_level
 from bnnkit.model.bnn import BNN
@@ -28,8 +27,8 @@ class GaussianPrediction(RegressionPrediction):
     def __init__(
         self, draws: Tensor, noise: Tensor, mean: Tensor, sd: Tensor, **labels: Any
     ) -> None:
-        super().__init__(draws, noise, **labels)
-        self.mixture = GaussianMixture(mean.unsqueeze(0), sd.hypot(noise).unsqueeze(0))
+        exact = GaussianMixture(mean.unsqueeze(0), sd.hypot(noise).unsqueeze(0))
+        super().__init__(draws, noise, mixture=exact, **labels)
         self._function = mean, sd
 
     def interval(self, level: float = 0.9, noise: bool = True) -> tuple[Tensor, Tensor]:
@@ -82,18 +81,27 @@ def probit_of(outputs: Tensor, spread: Spread) -> Tensor:
     return (outputs / (1 + math.pi / 8 * variance).sqrt()).unsqueeze(0)
 
 
+def exact_moments(
+    likelihood: Likelihood, outputs: Tensor, variance: Tensor, sites: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Under a quadratic likelihood: the mean, its sd and the noise sd, in the units of y."""
+    mean, noise = likelihood.moments(outputs, *sites)
+    information = likelihood.fisher(outputs.double(), *sites).d.view_as(mean)
+    return mean, (noise * (information * variance.view_as(mean)).sqrt()).to(mean), noise
+
+
 def predict(
     bnn: BNN,
     pieces: Pieces,
     rows: int,
     normals: Tensor | None,
     logit_scale: float,
-    log_noise: Tensor | None,
+    sites: Sequence[Tensor],
     index: Any,
 ) -> Prediction:
     """Without `normals`, by the probit link. The likelihood of `bnn` must take logits."""
     likelihood, names = bnn.likelihood, bnn.schema.names
-    is_classes = isinstance(likelihood, Classification)
+    is_classes = likelihood.task == "classification"
     results: list[Tensor] = []
     start, summarise = 0, False
     for outputs, spread in pieces:
@@ -104,10 +112,10 @@ def predict(
         parts = [draws.mul_(logit_scale)]
         summarise = is_classes and len(draws) > 1 and rows * draws[:, 0].numel() > MOST_KEPT_DRAWS
         if summarise:
-            piece = make_prediction(bnn, draws.cpu(), None, None)
+            piece = make_prediction(bnn, draws.cpu(), [], None)
             parts = [piece.log_probs.unsqueeze(0), piece.aleatoric.unsqueeze(0)]
-        elif isinstance(likelihood, Gaussian):
-            parts += [outputs.unsqueeze(0), spread.marginal().sqrt().view(1, *outputs.shape)]
+        elif likelihood.is_quadratic:
+            parts += [outputs.unsqueeze(0), spread.marginal().view(1, *outputs.shape)]
         results = results or _claimed(parts, rows)
         for result, part in zip(results, parts, strict=True):
             result[:, start : start + len(outputs)] = part
@@ -115,14 +123,12 @@ def predict(
 
     if summarise:
         return SummarisedPrediction(results[0][0], results[1][0], classes=names, index=index)
-    if isinstance(likelihood, Gaussian):
-        draws, noise = likelihood.moments(
-            results[0], None if log_noise is None else log_noise.cpu()
-        )
-        mean = likelihood.moments(results[1][0], noise)[0]
-        sd = results[2][0] * mean.new_tensor(likelihood.scaling.std)
+    if likelihood.is_quadratic:
+        draws, noise = likelihood.moments(results[0], *sites)
+        mean, sd, _ = exact_moments(likelihood, results[1][0], results[2][0], sites)
         return GaussianPrediction(draws, noise, mean, sd, columns=names, index=index)
-    prediction = make_prediction(bnn, results[0], None, index)
+    each = [site.expand(len(results[0]), -1) for site in sites]
+    prediction = make_prediction(bnn, results[0], each, index)
     if isinstance(prediction, ClassPrediction):
         prediction.split = normals is not None
     return prediction

@@ -10,7 +10,6 @@ from torch import Tensor
 from bnnkit.checks import listed
 from bnnkit.data.batches import Rows
 from bnnkit.data.inputs import Inputs
-from bnnkit.laplace.fisher import in_runs
 from bnnkit.laplace.linearisation import (
     CentredNet,
     Plan,
@@ -19,9 +18,8 @@ from bnnkit.laplace.linearisation import (
     tapped_jacobians,
 )
 from bnnkit.laplace.taps import Taps
-from bnnkit.likelihoods.classification import Classification
+from bnnkit.likelihoods.fisher import in_runs
 from bnnkit.memory import require_memory
-from bnnkit.model.bnn import NOISE
 
 Subset = str | Sequence[str]
 
@@ -38,7 +36,7 @@ def make_plan(net: CentredNet, rows: Rows, structure: str, subset: Subset) -> Pl
     x = next(
         rows.read([torch.arange(TRIAL_ROWS, device=net.bnn.device) * len(rows) // TRIAL_ROWS])
     ).x
-    names = [name for name in net.bnn.sites if name != NOISE]
+    names = list(net.bnn.net_sites)
     with torch.enable_grad():
         if subset == "auto" and (plan := _plan_if_small(net, x, structure, names, len(rows))):
             return plan
@@ -56,7 +54,7 @@ def _plan_if_small(
 ) -> Plan | None:
     size = sum(net.weights[name].numel() for name in names)
     # With more weights than that, a classifier's curvature overstates how many of them it used.
-    most = rows // 2 if isinstance(net.bnn.likelihood, Classification) else _AUTO_WORK
+    most = rows // 2 if net.bnn.likelihood.task == "classification" else _AUTO_WORK
     if size > min(most, _AUTO_WIDTH if structure == "full" else _AUTO_WORK):
         return None
     plan, outputs, work = _inspect(net, x, structure, names)

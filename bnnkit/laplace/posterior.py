@@ -14,12 +14,10 @@ from bnnkit.data.inputs import Inputs, as_inputs, check_inputs_finite, count_row
 from bnnkit.files import nest, unnest
 from bnnkit.laplace import links
 from bnnkit.laplace.blocks import Block, spread_of
-from bnnkit.laplace.fisher import on_logits
 from bnnkit.laplace.linearisation import CentredNet, Linearisation, Plan
 from bnnkit.layout import Layout
-from bnnkit.likelihoods.classification import Classification
 from bnnkit.memory import require_memory
-from bnnkit.model.bnn import BNN, NOISE
+from bnnkit.model.bnn import BNN
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction
 
@@ -143,7 +141,7 @@ class Laplace(Posterior):
         diagonal = [name for name in plan.sites if name not in plan.factored]
         if plan.structure == "kron" and diagonal:
             facts.append(f"diagonal, for want of Kronecker factors: {listed(diagonal, 1000)}")
-        if points := [name for name in centre if name not in (*plan.sites, NOISE)]:
+        if points := [name for name in self.bnn.net_sites if name not in plan.sites]:
             facts.append(f"point estimates: {listed(points, 12)}")
         tuning = _TUNINGS[self.settings["tune"]] + (
             " and adjusted" if self.settings["adjust"] else ""
@@ -151,9 +149,9 @@ class Laplace(Posterior):
         facts.append(f"prior precision {self.precision_factor:.3g} times the model's, {tuning}")
         if self.logit_scale != 1:
             facts.append(f"logits scaled by {self.logit_scale:.3g}, for the expected overfitting")
-        if NOISE in centre:
-            sds = ", ".join(f"{sd:.3g}" for sd in centre[NOISE].exp().tolist()[:12])
-            facts.append(f"estimated noise sd {sds}")
+        for name in self.bnn.likelihood_sites:
+            sds = ", ".join(f"{sd:.3g}" for sd in centre[name].exp().tolist()[:12])
+            facts.append(f"estimated {name.removeprefix('log_')} {sds}")
         return [*facts, f"log evidence {self.log_evidence:,.2f}"]
 
     @classmethod
@@ -192,14 +190,12 @@ class Laplace(Posterior):
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
         bnn, normals = self.bnn, None
-        if self.settings["link"] == "mc" or not isinstance(bnn.likelihood, Classification):
+        if self.settings["link"] == "mc" or bnn.likelihood.task != "classification":
             normals = links.shared_normals(count, self._linear.plan.width, generator, bnn.dtype)
-        model = BNN(bnn.network, bnn.sites, on_logits(bnn.likelihood), bnn.schema)
-        log_noise = self._centre.weights.get(NOISE)
-        pieces = self._pieces(x)
-        return links.predict(
-            model, pieces, count_rows(x), normals, self.logit_scale, log_noise, index
-        )
+        model = BNN(bnn.network, bnn.sites, bnn.likelihood.on_logits(), bnn.schema)
+        sites = [value.cpu() for value in bnn.likelihood_values(self._centre.weights)]
+        pieces, rows = self._pieces(x), count_rows(x)
+        return links.predict(model, pieces, rows, normals, self.logit_scale, sites, index)
 
     def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
         scales = self._scales()

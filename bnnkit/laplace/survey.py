@@ -10,15 +10,11 @@ from bnnkit.data.batches import Minibatches
 from bnnkit.errors import warn
 from bnnkit.laplace.blocks import Block, Curvature
 from bnnkit.laplace.evidence import Evidence
-from bnnkit.laplace.fisher import Fisher, fisher_of, in_runs, on_logits
 from bnnkit.laplace.jacobians import HeadJacobian
 from bnnkit.laplace.linearisation import Linearisation, Local, gradients
-from bnnkit.likelihoods import Gaussian
-from bnnkit.likelihoods.classification import Classification
-from bnnkit.likelihoods.regression import Regression
+from bnnkit.likelihoods.fisher import Fisher
 from bnnkit.metrics.probabilities import entropy_of
-from bnnkit.model.bnn import NOISE
-from bnnkit.run.residuals import residual_log_noise
+from bnnkit.run.residuals import site_modes
 
 _PROBE_ROWS = 1000
 _PROBE_OUTPUTS = 2**15
@@ -40,31 +36,32 @@ class Probes(NamedTuple):
 class Survey(NamedTuple):
     blocks: list[Block]
     evidence: Evidence
-    log_noise: Tensor | None  # of the training residuals, which the blocks and evidence assume
+    sites: list[Tensor]  # the likelihood's own, which the blocks and evidence assume
     entropy: float  # of a classifier's predictions, summed over the targets
     probes: Probes
 
 
 def survey(linear: Linearisation, batches: Minibatches, bar: Any) -> Survey:
     bnn, plan = linear.net.bnn, linear.plan
-    likelihood = on_logits(bnn.likelihood)
-    assumed = _first_noise(linear, batches)
+    likelihood = bnn.likelihood.on_logits()
+    assumed = _first_sites(linear, batches)
     curvature = Curvature(plan)
     log_likelihood = squares = entropy = torch.zeros((), dtype=torch.float64, device=bnn.device)
     count, probed, kept = 0, 0, []
     order = _spread_out(len(batches.rows), bnn.device)
 
     def fisher(outputs: Tensor) -> Fisher:
-        return fisher_of(likelihood, outputs, assumed)
+        # In float64, because a confident net's 1 - p is lost in float32.
+        return likelihood.fisher(outputs.double(), *assumed)
 
     for local, y in linear.pieces(batches.rows.read(order.split(batches.batch_size)), fisher):
         curvature.add(local)
         outputs = local.outputs.double()
-        log_likelihood = log_likelihood + likelihood.log_prob(outputs, y, assumed).sum()
-        if isinstance(likelihood, Gaussian):
-            mean, noise = likelihood.moments(outputs, assumed)
+        log_likelihood = log_likelihood + likelihood.log_prob(outputs, y, *assumed).sum()
+        if likelihood.is_quadratic:
+            mean, noise = likelihood.moments(outputs, *assumed)
             squares = squares + ((y - mean) / noise).square().sum()
-        elif isinstance(likelihood, Classification):
+        elif likelihood.task == "classification":
             entropy = entropy + entropy_of(likelihood.log_probs(outputs)).sum()
         count += y.numel()
         room = min(_PROBE_ROWS, max(1, _PROBE_OUTPUTS // outputs[0].numel())) - probed
@@ -79,19 +76,19 @@ def survey(linear: Linearisation, batches: Minibatches, bar: Any) -> Survey:
             "The net gives some training target a probability of zero, or an output that is not "
             "finite. Check that the inputs and labels are as they were in training."
         )
-    if assumed is not None:
+    if assumed and likelihood.is_quadratic:
         # The curvature is proportional to 1 / noise², so the noise can be put right afterwards.
         variance = max(float(squares) / count, torch.finfo(bnn.dtype).eps ** 2)
         residuals = float(squares) / variance
         fit += (float(squares) - residuals - count * math.log(variance)) / 2
         blocks = [block._replace(eigenvalues=block.eigenvalues / variance) for block in blocks]
-        assumed = assumed + math.log(variance) / 2
+        assumed = [site + math.log(variance) / 2 for site in assumed]
     eigenvalues = torch.cat([block.eigenvalues.flatten() for block in blocks])
     distance = float(_whitened_centre(linear).double().square().sum())
     probes = Probes(
         order[:probed],
-        torch.cat([in_runs(local.outputs).flatten(0, 1) for local, _ in kept]),
-        torch.cat([y.flatten() for _, y in kept]),
+        torch.cat([local.outputs for local, _ in kept]),
+        torch.cat([y for _, y in kept]),
         kept if plan.is_head else [],
     )
     evidence = Evidence(eigenvalues, distance, fit, residuals, count)
@@ -100,14 +97,15 @@ def survey(linear: Linearisation, batches: Minibatches, bar: Any) -> Survey:
 
 def warn_if_untrained(linear: Linearisation, batches: Minibatches, found: Survey) -> None:
     """A net that is no better than a constant may be right, so its gradient is asked too."""
-    net, likelihood = linear.net, on_logits(linear.net.bnn.likelihood)
-    if _explains_something(likelihood, found.probes, found.log_noise):
+    net, likelihood = linear.net, linear.net.bnn.likelihood.on_logits()
+    probes = found.probes
+    if (likelihood.unexplained(probes.outputs, probes.y, *found.sites) < _UNEXPLAINED_SHARE).any():
         return
     leaves = net.leaves(linear.plan.sites)
     totals = [torch.zeros_like(leaf) for leaf in leaves.values()]
     with torch.enable_grad():
         for x, y in batches.in_bounded_pieces():
-            terms = likelihood.log_prob(net(x, leaves), y, found.log_noise)
+            terms = likelihood.log_prob(net(x, leaves), y, *found.sites)
             grads = gradients(terms, list(leaves.values()), torch.ones_like(terms))
             totals = [total + grad for total, grad in zip(totals, grads, strict=True)]
     whitened = [
@@ -128,28 +126,13 @@ def warn_if_untrained(linear: Linearisation, batches: Minibatches, found: Survey
         )
 
 
-def _explains_something(likelihood: Any, probes: Probes, log_noise: Tensor | None) -> bool:
-    if isinstance(likelihood, Classification):
-        log_probs = likelihood.log_probs(probes.outputs).reshape(len(probes.y), -1)
-        nll = -log_probs.gather(1, probes.y.unsqueeze(1)).mean()
-        entropy = torch.special.entr(probes.y.bincount() / len(probes.y)).sum()
-        return bool(nll < _UNEXPLAINED_SHARE * entropy)
-    assert isinstance(likelihood, Regression)
-    mean = likelihood.moments(probes.outputs, log_noise)[0]
-    y = probes.y.view_as(mean)
-    return bool(((y - mean).square().mean(0) < _UNEXPLAINED_SHARE * y.var(0, correction=0)).any())
-
-
-def _first_noise(linear: Linearisation, batches: Minibatches) -> Tensor | None:
-    """The log noise to assume. Only its ratios between columns matter, and those take a pass."""
-    bnn = linear.net.bnn
-    if NOISE not in bnn.sites:
-        return None
-    site, centre = bnn.sites[NOISE], linear.net.centre
-    if site.size == 1:
-        return site.loc.double().expand(site.shape)
-    weights = {**centre.weights, NOISE: site.loc}
-    return residual_log_noise(bnn, batches, weights, centre.statistics)[0].to(bnn.device)
+def _first_sites(linear: Linearisation, batches: Minibatches) -> list[Tensor]:
+    """Their values take a pass, but for one noise of a quadratic likelihood: it is set later."""
+    bnn, is_quadratic = linear.net.bnn, linear.net.bnn.likelihood.is_quadratic
+    values = {name: site.loc.expand(site.shape) for name, site in bnn.likelihood_sites.items()}
+    if any(len(value) > 1 or not is_quadratic for value in values.values()):
+        values = site_modes(bnn, batches, *linear.net.centre, prior_weight=float(not is_quadratic))
+    return [value.double() for value in values.values()]
 
 
 def _whitened_centre(linear: Linearisation) -> Tensor:

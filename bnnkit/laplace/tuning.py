@@ -12,11 +12,8 @@ from bnnkit.data.batches import Minibatches
 from bnnkit.laplace import links
 from bnnkit.laplace.blocks import Spread, spread_of
 from bnnkit.laplace.evidence import Evidence
-from bnnkit.laplace.fisher import on_logits
 from bnnkit.laplace.linearisation import Linearisation, Local
 from bnnkit.laplace.survey import Survey
-from bnnkit.likelihoods import Gaussian
-from bnnkit.likelihoods.classification import Classification
 from bnnkit.metrics.probabilities import entropy_of
 
 # Both are factors on the precision that maximises the evidence.
@@ -35,22 +32,21 @@ class Tuned(NamedTuple):
 
 def by_validation(linear: Linearisation, found: Survey, batches: Minibatches, link: str) -> Tuned:
     """The least NLL. Inferred noise scales the whole variance, so its best value is explicit."""
-    likelihood, sample = on_logits(linear.net.bnn.likelihood), _sampler(linear, link)
+    likelihood, sample = linear.net.bnn.likelihood.on_logits(), _sampler(linear, link)
     precision, noise = found.evidence.best()
     centre = precision * noise**2 if found.evidence.distance else 1.0
     ratios = [centre * factor for factor in _VALIDATION_GRID]
 
     def scores(outputs: Tensor, spread: Spread, y: Tensor) -> Tensor:
         """The NLL without its term in the squared residuals, and twice that term."""
-        if isinstance(likelihood, Gaussian):
-            mean, sd = likelihood.moments(outputs.double(), found.log_noise)
-            variance = (
-                spread.marginal().view_as(mean) * mean.new_tensor(likelihood.scaling.std) ** 2
+        if likelihood.is_quadratic:
+            mean, sd, noise = links.exact_moments(
+                likelihood, outputs.double(), spread.marginal(), found.sites
             )
-            variance = variance + sd**2
+            variance = sd**2 + noise**2
             return torch.stack([variance.log().sum() / 2, ((y - mean) ** 2 / variance).sum()])
         draws = sample(outputs, spread)
-        terms = torch.vmap(lambda draw: likelihood.log_prob(draw, y, None))(draws)
+        terms = torch.vmap(lambda draw: likelihood.log_prob(draw, y, *found.sites))(draws)
         nll = -terms.double().logsumexp(0).sum()
         return torch.stack([nll, torch.zeros_like(nll)])
 
@@ -61,7 +57,7 @@ def by_validation(linear: Linearisation, found: Survey, batches: Minibatches, li
         count += y.numel()
     rest, squares = totals.cpu().unbind(1)
     variances = torch.ones_like(rest)
-    if found.log_noise is not None:
+    if found.evidence.residuals is not None:
         variances = (squares / count).clamp(min=1e-12)
     nll = rest + (count * variances.log() + squares / variances) / 2
     best = int(nll.nan_to_num(math.inf).argmin())
@@ -78,8 +74,7 @@ def adjusted(linear: Linearisation, found: Survey, batches: Minibatches, link: s
     """
     from scipy.optimize import brentq
 
-    likelihood, sample = on_logits(linear.net.bnn.likelihood), _sampler(linear, link)
-    assert isinstance(likelihood, Classification)
+    likelihood, sample = linear.net.bnn.likelihood.on_logits(), _sampler(linear, link)
     evidence, probes = found.evidence, found.probes
     precision = evidence.best()[0]
 
@@ -96,7 +91,7 @@ def adjusted(linear: Linearisation, found: Survey, batches: Minibatches, link: s
         each = [sample(local.outputs, spread(precision * factor)) for factor in _ADJUSTMENT_GRID]
         totals = totals + torch.stack([entropy(d) for d in (local.outputs.unsqueeze(0), *each)])
         widest.append(each[0])
-    own, *entropies = (totals / len(probes.y)).tolist()
+    own, *entropies = (totals / probes.y.numel()).tolist()
     gains = np.array(entropies) - own
 
     optimism = _optimism(evidence, precision)
@@ -112,7 +107,9 @@ def adjusted(linear: Linearisation, found: Survey, batches: Minibatches, link: s
         return Tuned(precision)
 
     def excess(scale: float) -> float:
-        return float(sum(entropy(scale * draws) for draws in widest)) / len(probes.y) - own - wanted
+        return (
+            float(sum(entropy(scale * draws) for draws in widest)) / probes.y.numel() - own - wanted
+        )
 
     if excess(_LEAST_LOGIT_SCALE) <= 0:  # Only a net that is near uniform already gets here.
         return Tuned(precision)
@@ -132,7 +129,7 @@ def _optimism(evidence: Evidence, precision: float) -> float:
 def _sampler(linear: Linearisation, link: str) -> Callable[[Tensor, Spread], Tensor]:
     """Draws of the outputs, the same on each call and in each fit."""
     bnn = linear.net.bnn
-    if link == "probit" and isinstance(bnn.likelihood, Classification):
+    if link == "probit" and bnn.likelihood.task == "classification":
         return links.probit_of
     generator = torch.Generator().manual_seed(0)
     normals = links.shared_normals(_DRAWS, linear.plan.width, generator, bnn.dtype).to(bnn.device)

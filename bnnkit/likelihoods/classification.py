@@ -1,8 +1,9 @@
 """Likelihoods of class labels."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro.distributions as dist
@@ -12,19 +13,23 @@ from torch.nn import functional
 
 from bnnkit.checks import check_choice
 from bnnkit.data.labels import Classes, class_indices, find_classes
-from bnnkit.likelihoods.base import Likelihood
+from bnnkit.likelihoods.base import Likelihood, Quantity
+from bnnkit.likelihoods.fisher import Fisher, in_runs
 
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Slice", "Reshape", "Alias", "Clone")
 
 
+@dataclass(frozen=True)
 class Classification(Likelihood):
-    @abstractmethod
-    def log_probs(self, outputs: Tensor) -> Tensor:
-        """Normalised log-probabilities, with the classes last, from the outputs of one draw."""
+    task = "classification"
+    outputs: str = "logits"
 
     @abstractmethod
     def label_shape(self, output_shape: Sequence[int]) -> tuple[tuple[int, ...], int]:
         """The shape of the labels, and the number of classes."""
+
+    def target_shape(self, output_shape: Sequence[int]) -> tuple[int, ...]:
+        return self.label_shape(output_shape)[0]
 
     def names(self, y: Any, output_shape: Sequence[int]) -> Classes | None:
         return find_classes(y, *self.label_shape(output_shape))
@@ -32,14 +37,33 @@ class Classification(Likelihood):
     def targets(self, y: Any, output_shape: Sequence[int], names: Classes | None) -> Tensor:
         return class_indices(y, *self.label_shape(output_shape), names)
 
-    def log_prob(self, outputs: Tensor, y: Tensor, log_noise: Tensor | None) -> Tensor:
+    def log_prob(self, outputs: Tensor, y: Tensor, log_noise: None = None) -> Tensor:
         return self.log_probs(outputs).gather(-1, y.unsqueeze(-1)).squeeze(-1)
 
-    def parameters(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, ...]:
+    def parameters(self, outputs: Tensor, log_noise: None = None) -> tuple[Tensor, ...]:
         return (self.log_probs(outputs),)
 
     def distribution(self, *parameters: Tensor) -> dist.Categorical:
         return dist.Categorical(logits=parameters[0])
+
+    def quantities(self, prediction: Any, row: int | None) -> dict[str, Quantity]:
+        if row is None:
+            return {}
+        outputs = prediction.draws[:, row].double()
+        # Without the floor, a class masked by -inf or -1e9 would swamp the centring.
+        log_probs = self.log_probs(outputs).clamp(
+            math.log(torch.finfo(prediction.probs.dtype).tiny)
+        )
+        logits = log_probs - log_probs.mean(-1, keepdim=True)
+        first = int(logits.shape[-1] == 2)  # Of two centred logits, one only mirrors the other.
+        return {"logit": Quantity(logits, outputs.max().abs() + log_probs.abs().max(), first)}
+
+    def unexplained(self, outputs: Tensor, y: Tensor) -> Tensor:
+        entropy = torch.special.entr(y.flatten().bincount() / y.numel()).sum()
+        return -self.log_prob(outputs, y).mean() / entropy
+
+    def on_logits(self) -> Likelihood:
+        return replace(self, outputs="logits")
 
 
 @dataclass(frozen=True)
@@ -53,8 +77,6 @@ class Categorical(Classification):
         >>> bnn = bk.lift(net_with_softmax, likelihood=bk.likelihoods.Categorical("probs"))
     """
 
-    outputs: str = "logits"
-
     def __post_init__(self) -> None:
         check_choice("outputs", self.outputs, ("logits", "probs", "log_probs"))
 
@@ -63,6 +85,15 @@ class Categorical(Classification):
 
     def log_probs(self, outputs: Tensor) -> Tensor:
         return _safe_log(outputs) if self.outputs == "probs" else outputs.log_softmax(-1)
+
+    def logits(self, outputs: Tensor, unsquashed: Tensor | None) -> Tensor:
+        if self.outputs != "logits" and unsquashed is not None:
+            return unsquashed
+        floor = torch.finfo(outputs.dtype).tiny ** 0.5
+        return outputs.clamp_min(floor).log() if self.outputs == "probs" else outputs
+
+    def fisher(self, outputs: Tensor) -> Fisher:
+        return Fisher(in_runs(outputs.softmax(-1)), is_softmax=True)
 
     def check_outputs(self, outputs: Tensor) -> None:
         if outputs.ndim < 2 or outputs.shape[-1] < 2:
@@ -95,8 +126,6 @@ class Bernoulli(Classification):
         >>> bnn = bk.lift(nn.Linear(4, 1), likelihood=bk.likelihoods.Bernoulli())
     """
 
-    outputs: str = "logits"
-
     def __post_init__(self) -> None:
         check_choice("outputs", self.outputs, ("logits", "probs"))
 
@@ -109,6 +138,14 @@ class Bernoulli(Classification):
         if self.outputs == "probs":
             return _safe_log(torch.stack([1 - outputs, outputs], dim=-1))
         return -functional.softplus(torch.stack([outputs, -outputs], dim=-1))
+
+    def logits(self, outputs: Tensor, unsquashed: Tensor | None) -> Tensor:
+        if self.outputs == "logits":
+            return outputs
+        return outputs.logit(torch.finfo(outputs.dtype).eps) if unsquashed is None else unsquashed
+
+    def fisher(self, outputs: Tensor) -> Fisher:
+        return Fisher(in_runs(outputs.sigmoid() * (-outputs).sigmoid()))
 
     def check_outputs(self, outputs: Tensor) -> None:
         if self.outputs == "logits" and _last_operation(outputs).startswith(("Sigmoid", "Softmax")):

@@ -1,20 +1,21 @@
 """Likelihoods of real-valued targets."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from bnnkit.checks import check_positive
-from bnnkit.data.arrays import as_tensor, check_finite, column_names
+from bnnkit.data.arrays import as_tensor, check_finite
 from bnnkit.data.constants import constant
-from bnnkit.data.labels import real_targets
-from bnnkit.likelihoods.base import Likelihood
+from bnnkit.likelihoods.base import Likelihood, Quantity, ScalePrior
+from bnnkit.likelihoods.fisher import Fisher, in_runs
+from bnnkit.metrics.mixture import PIECE, GaussianMixture
 
 _SMALLEST_SCALE = 1e-6
 
@@ -28,6 +29,9 @@ class Scaling:
 
     @classmethod
     def of(cls, y: Any) -> "Scaling":
+        """From the training targets, or from its own fields as a file holds them."""
+        if isinstance(y, Mapping) and y.keys() == {"mean", "std"}:
+            return cls(tuple(y["mean"]), tuple(y["std"]))
         targets = as_tensor(y, "standardize").double()
         check_finite(targets, "standardize")
         if targets.ndim == 0 or len(targets) < 2:
@@ -47,8 +51,6 @@ class Scaling:
 
 
 class Regression(Likelihood):
-    standardize: Any  # the training targets as given, replaced by their `Scaling`
-
     def __post_init__(self) -> None:
         if self.standardize is not None and not isinstance(self.standardize, Scaling):
             object.__setattr__(self, "standardize", Scaling.of(self.standardize))
@@ -57,34 +59,29 @@ class Regression(Likelihood):
     def scaling(self) -> Scaling:
         return self.standardize or Scaling()
 
-    @abstractmethod
-    def moments(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The mean and the noise sd, in the units of y. The noise broadcasts to the mean."""
-
-    def target_shape(self, output_shape: Sequence[int]) -> tuple[int, ...]:
-        return tuple(output_shape)
+    @property
+    def is_unscaled(self) -> bool:
+        return self.standardize is None
 
     def check_outputs(self, outputs: Tensor) -> None:
         self._check_columns("standardize", self.scaling.std, outputs)
 
-    def names(self, y: Any, output_shape: Sequence[int]) -> tuple[str, ...] | None:
-        names = column_names(y)
-        return names if names is not None and len(names) > 1 else None
-
-    def targets(self, y: Any, output_shape: Sequence[int], names: tuple[str, ...] | None) -> Tensor:
-        return real_targets(y, self.target_shape(output_shape), names)
-
-    def log_prob(self, outputs: Tensor, y: Tensor, log_noise: Tensor | None) -> Tensor:
+    def log_prob(self, outputs: Tensor, y: Tensor, log_noise: Tensor | None = None) -> Tensor:
         mean, noise = self.moments(outputs, log_noise)
         return -0.5 * ((y - mean) / noise).square() - (noise.log() + 0.5 * math.log(2 * math.pi))
 
-    def parameters(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, ...]:
+    def parameters(self, outputs: Tensor, log_noise: Tensor | None = None) -> tuple[Tensor, ...]:
         mean, noise = self.moments(outputs, log_noise)
         return mean, noise.expand_as(mean)
 
     def distribution(self, *parameters: Tensor) -> dist.Normal:
         mean, noise = parameters
         return dist.Normal(mean, noise)
+
+    def _precision(self, outputs: Tensor, *sites: Tensor) -> Tensor:
+        """Of each target, in the units of the net."""
+        mean, noise = self.moments(outputs, *sites)
+        return (constant(self.scaling, "std", outputs) / noise).square().expand_as(mean)
 
     def _in_units_of_y(self, z: Tensor) -> Tensor:
         if self.scaling == Scaling():
@@ -114,6 +111,7 @@ class Gaussian(Regression):
         >>> bnn = bk.lift(net, likelihood=bk.likelihoods.Gaussian(standardize=y_train))
     """
 
+    is_quadratic = True
     std: float | Sequence[float] | None = None
     standardize: Any = None
 
@@ -124,9 +122,28 @@ class Gaussian(Regression):
             stds = tuple(check_positive("std", std) for std in given)
             object.__setattr__(self, "std", stds[0] if len(stds) == 1 else stds)
 
-    def moments(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    def sites(self) -> dict[str, ScalePrior]:
+        """Vague, and in the units of y."""
+        median = tuple(std / math.e for std in self.scaling.std) if self.standardize else 1 / math.e
+        return {"log_noise": ScalePrior(median)} if self.std is None else {}
+
+    def moments(self, outputs: Tensor, log_noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         noise = constant(self, "std", outputs) if log_noise is None else log_noise.exp()
         return self._in_units_of_y(outputs), noise
+
+    def predictive(self, outputs: Tensor, *sites: Tensor) -> GaussianMixture:
+        for part in _in_pieces(outputs):
+            mean, noise = self.moments(part, *sites)  # The noise is the same on every row.
+            part.copy_(mean)
+        return GaussianMixture(outputs, noise.clone())
+
+    def quantities(self, prediction: Any, row: int | None) -> dict[str, Quantity]:
+        found = super().quantities(prediction, row or 0)
+        kinds = self.sites() if row is None else ["mean"]
+        return {kind: found[kind] for kind in kinds}
+
+    def fisher(self, outputs: Tensor, *sites: Tensor) -> Fisher:
+        return Fisher(in_runs(self._precision(outputs, *sites)))
 
     def check_outputs(self, outputs: Tensor) -> None:
         super().check_outputs(outputs)
@@ -152,10 +169,19 @@ class Heteroscedastic(Regression):
     def target_shape(self, output_shape: Sequence[int]) -> tuple[int, ...]:
         return (*output_shape[:-1], output_shape[-1] // 2)
 
-    def moments(self, outputs: Tensor, log_noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    def moments(self, outputs: Tensor, log_noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         mean, raw = outputs.chunk(2, dim=-1)
         noise = (functional.softplus(raw) + _SMALLEST_SCALE) * constant(self.scaling, "std", raw)
         return self._in_units_of_y(mean), noise
+
+    def predictive(self, outputs: Tensor) -> GaussianMixture:
+        for part in _in_pieces(outputs):
+            part.copy_(torch.cat(self.moments(part), dim=-1))
+        return GaussianMixture(*outputs.chunk(2, dim=-1))
+
+    def fisher(self, outputs: Tensor) -> Fisher:
+        precision, slope = self._precision(outputs), outputs.chunk(2, dim=-1)[1].sigmoid()
+        return Fisher(in_runs(torch.cat([precision, 2 * slope.square() * precision], dim=-1)))
 
     def check_outputs(self, outputs: Tensor) -> None:
         if outputs.ndim < 2 or outputs.shape[-1] % 2:
@@ -164,3 +190,7 @@ class Heteroscedastic(Regression):
                 f"{tuple(outputs.shape)}. Give it two outputs per target."
             )
         super().check_outputs(outputs)
+
+
+def _in_pieces(outputs: Tensor) -> tuple[Tensor, ...]:
+    return outputs.split(max(1, PIECE // outputs[:, 0].numel()), dim=1)

@@ -17,8 +17,7 @@ from bnnkit.data.inputs import (
 )
 from bnnkit.data.sources import LazyRows, join_targets, open_data
 from bnnkit.errors import warn
-from bnnkit.likelihoods.regression import Regression
-from bnnkit.model.bnn import BNN, Schema, noise_columns_of
+from bnnkit.model.bnn import BNN, Schema
 
 _TRIAL_ROWS = 8
 _MOST_ROUNDING = 0.01  # of real-valued targets, as a share of their sd
@@ -71,12 +70,12 @@ def _adapt(bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None) -> tupl
         names=bnn.schema.names or bnn.likelihood.names(y, outputs.shape),
         example=map_inputs(_made_up_rows, x),
     )
-    return bnn.adapted(schema=schema, noise_columns=noise_columns_of(outputs)), outputs.shape[1:]
+    return bnn.adapted(schema=schema, noise_columns=bnn.columns(outputs.shape)), outputs.shape[1:]
 
 
 def _checked_targets(bnn: BNN, y: Any, output_shape: tuple[int, ...]) -> Tensor:
-    if isinstance(bnn.likelihood, Regression):
-        exact = bnn.likelihood.targets(y, output_shape, bnn.schema.names).double()
+    exact = bnn.likelihood.targets(y, output_shape, bnn.schema.names)
+    if exact.dtype == torch.float64:
         rounding, spread = (t.std(0, correction=0) for t in (exact - exact.to(bnn.dtype), exact))
         if (rounding > _MOST_ROUNDING * spread).any():
             warn(

@@ -1,7 +1,7 @@
 """The Bayesian network: one table of sites, read by Pyro and by our own engines."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import pyro
@@ -13,14 +13,12 @@ from bnnkit.checks import check_count, listed
 from bnnkit.data.inputs import Inputs, as_inputs, count_rows, map_inputs
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
-from bnnkit.likelihoods.regression import Gaussian
 from bnnkit.model.conversion import Conversion, find_conversion
 from bnnkit.model.network import Mode, Network, Weights
 from bnnkit.model.scales import log_prior, scale_sites
 from bnnkit.model.site import Site
-from bnnkit.priors import Gaussian as GaussianPrior
 
-NOISE = "log_noise"
+NOISE = "log_noise"  # for mcmc/ alone
 
 
 @dataclass(frozen=True)
@@ -71,13 +69,13 @@ class BNN(PyroModule):
     @property
     def net_sites(self) -> dict[str, Site]:
         """The sites that are tensors of the net: all but inferred noise and scales."""
-        others = {NOISE, *scale_sites(self.sites)}
+        others = {*self.likelihood.sites(), *scale_sites(self.sites)}
         return {name: site for name, site in self.sites.items() if name not in others}
 
     @property
     def likelihood_sites(self) -> dict[str, Site]:
         """The likelihood's own sites, such as inferred noise. Each is the log of a scale."""
-        return {name: site for name, site in self.sites.items() if name == NOISE}
+        return {name: self.sites[name] for name in self.likelihood.sites()}
 
     @property
     def fixed(self) -> list[str]:
@@ -108,9 +106,8 @@ class BNN(PyroModule):
         def stacked(tensors: Sequence[Tensor]) -> Tensor:
             return torch.stack(list(tensors)).reshape(*particles, *tensors[0].shape)
 
-        laws = [
-            self.likelihood.parameters(f, w.get(NOISE)) for f, w in zip(each, draws, strict=True)
-        ]
+        own = map(self.likelihood_values, draws)
+        laws = [self.likelihood.parameters(f, *sites) for f, sites in zip(each, own, strict=True)]
         law = self.likelihood.distribution(*map(stacked, zip(*laws, strict=True)))
         law = law.to_event(len(law.batch_shape) - len(particles) - 1)
         targets = None if y is None else self.targets(y, each[0].shape)
@@ -128,17 +125,27 @@ class BNN(PyroModule):
         """log p(w) + (num_data / rows) Σ log p(y | x, w), for one draw of the weights."""
         prior = self.log_prior(weights)
         outputs = self._outputs(weights, self._inputs(x))
-        terms = self.likelihood.log_prob(
-            outputs, self.targets(y, outputs.shape), weights.get(NOISE)
-        )
+        terms = self.pointwise(outputs, self.targets(y, outputs.shape), weights)
         return prior + _scale(num_data, len(outputs)) * terms.sum()
 
     def log_likelihood(
         self, weights: Weights, x: Inputs, y: Tensor, mode: Mode = "sample"
     ) -> Tensor:
         """Σ log p(y | x, w) over a batch that is checked and converted already."""
-        outputs = self.network(weights, x, mode)
-        return self.likelihood.log_prob(outputs, y, weights.get(NOISE)).sum()
+        return self.pointwise(self.network(weights, x, mode), y, weights).sum()
+
+    def pointwise(self, outputs: Tensor, y: Tensor, weights: Weights) -> Tensor:
+        """log p(y | outputs) of each target, for a `y` that `targets` has made ready."""
+        return self.likelihood.log_prob(outputs, y, *self.likelihood_values(weights))
+
+    def likelihood_values(self, weights: Weights) -> list[Tensor]:
+        """The likelihood's own sites in one draw, in the order that its methods take them."""
+        return [weights[name] for name in self.likelihood.sites()]
+
+    def columns(self, output_shape: Sequence[int]) -> int:
+        """How many entries each of the likelihood's own sites needs for such outputs."""
+        shape = self.likelihood.target_shape(output_shape)
+        return shape[1] if len(shape) == 2 else 1
 
     def targets(self, y: Any, output_shape: tuple[int, ...]) -> Tensor:
         """The user's `y`, checked and ready for the likelihood."""
@@ -170,8 +177,8 @@ class BNN(PyroModule):
     def adapted(self, *, schema: Schema | None = None, noise_columns: int | None = None) -> "BNN":
         """A model that shares this one's net, with what data has shown. This one is unchanged."""
         sites = dict(self.sites)
-        if noise_columns is not None and NOISE in sites:
-            sites[NOISE] = noise_site(self.likelihood, noise_columns, sites[NOISE].loc)
+        for name, site in self.likelihood_sites.items():
+            sites[name] = replace(site, shape=torch.Size([noise_columns or site.size]))
         return BNN(self.network, sites, self.likelihood, schema or self.schema)
 
     def with_fixed_scales(self, method: str) -> "BNN":
@@ -213,12 +220,13 @@ class BNN(PyroModule):
 
     def _outputs(self, weights: Weights, x: Inputs) -> Tensor:
         outputs = self.network(weights, map_inputs(Tensor.clone, x), "sample")
-        if NOISE in self.sites and self.sites[NOISE].size not in (1, noise_columns_of(outputs)):
-            raise ValueError(
-                f"The inferred noise has {self.sites[NOISE].size} columns, but the net returns "
-                f"shape {tuple(outputs.shape)}. Without data, lift goes by the Linear layer that "
-                "is declared last. Pass standardize=y_train to the likelihood."
-            )
+        for name, site in self.likelihood_sites.items():
+            if site.size not in (1, self.columns(outputs.shape)):
+                raise ValueError(
+                    f"The inferred {name} has {site.size} columns, but the net returns shape "
+                    f"{tuple(outputs.shape)}. Without data, lift goes by the Linear layer that "
+                    "is declared last. Pass standardize=y_train to the likelihood."
+                )
         return outputs
 
     def _particles(self, weights: Weights) -> tuple[tuple[int, ...], list[Weights]]:
@@ -233,17 +241,6 @@ class BNN(PyroModule):
         }
         draws: list[Weights] = [{n: w[i] for n, w in flat.items()} for i in range(leading.numel())]
         return leading[:-1] if leading[-1:] == (1,) else leading, draws
-
-
-def noise_columns_of(outputs: Tensor) -> int:
-    return outputs.shape[1] if outputs.ndim == 2 else 1
-
-
-def noise_site(likelihood: Likelihood, columns: int, like: Tensor) -> Site:
-    """log sd ~ N(log(sd of y) - 1, 2²): vague, and in the units of y."""
-    assert isinstance(likelihood, Gaussian)
-    loc = like.new_tensor(likelihood.scaling.std).log() - 1
-    return Site(NOISE, torch.Size([columns]), GaussianPrior(2.0), loc, std=2.0, start_std=0.2)
 
 
 def check_bnn(bnn: object) -> None:

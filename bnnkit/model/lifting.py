@@ -12,7 +12,7 @@ from bnnkit.checks import listed
 from bnnkit.data.arrays import check_finite
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
-from bnnkit.model.bnn import BNN, NOISE, Schema, noise_site
+from bnnkit.model.bnn import BNN, Schema
 from bnnkit.model.layers import last_width, role_of
 from bnnkit.model.network import Network, copy_of
 from bnnkit.model.scales import scale_sites
@@ -65,7 +65,7 @@ def lift(
 
 def assemble(module: nn.Module, sites: dict[str, Site], likelihood: Likelihood) -> BNN:
     """The model around a net that nobody else holds."""
-    _check_sites(module, sites)
+    _check_sites(module, sites, likelihood)
     for layer in module.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             layer.sparse = False  # the prior makes every gradient dense
@@ -74,11 +74,14 @@ def assemble(module: nn.Module, sites: dict[str, Site], likelihood: Likelihood) 
     padding = {name: s.padding_row for name, s in sites.items() if s.padding_row is not None}
     network = Network(module, sites, padding)
     sites = sites | scale_sites(sites)
-    if isinstance(likelihood, likelihoods.Gaussian) and likelihood.std is None:
-        # Without standardize the number of columns is a guess, which each method corrects by y.
-        known = likelihood.standardize is not None
-        columns = len(likelihood.scaling.std) if known else last_width(module)
-        sites = sites | {NOISE: noise_site(likelihood, columns, next(iter(sites.values())).loc)}
+    like = next(iter(sites.values())).loc
+    for name, prior in likelihood.sites().items():
+        loc, std = like.new_tensor(prior.median).log().view(-1), prior.log_std
+        # The number of columns may be a guess, which each method corrects by y.
+        guess = likelihood.target_shape((1, last_width(module)))[-1]
+        shape = loc.shape if isinstance(prior.median, tuple) else torch.Size([guess])
+        start_std = min(std, _START_OF_LOG_SCALES)
+        sites[name] = Site(name, shape, priors.Gaussian(std), loc, std, start_std)
     return BNN(network, sites, likelihood, Schema())
 
 
@@ -162,7 +165,7 @@ def _matching(net: nn.Module, key: str | type) -> set[int]:
     return {id(tensor) for layer in layers for tensor in layer.parameters()}
 
 
-def _check_sites(net: nn.Module, sites: dict[str, Site]) -> None:
+def _check_sites(net: nn.Module, sites: dict[str, Site], likelihood: Likelihood) -> None:
     if not sites:
         raise ValueError(
             "No weight is random: every parameter is frozen or assigned None. Give one a prior."
@@ -175,7 +178,7 @@ def _check_sites(net: nn.Module, sites: dict[str, Site]) -> None:
             "Call net.float() or net.to(device) first."
         )
     for name, tensor in net.named_parameters():
-        if name in (NOISE, "obs", "rows"):
+        if name in (*likelihood.sites(), "obs", "rows"):
             raise ValueError(f"The model needs the name {name!r} for itself. Rename the parameter.")
         if not tensor.is_meta:
             check_finite(tensor.detach(), f"The net's {name}")

@@ -7,7 +7,6 @@ import torch
 from matplotlib.axes import Axes
 
 from bnnkit.data.inputs import as_inputs
-from bnnkit.likelihoods.classification import Classification
 from bnnkit.model import BNN
 from bnnkit.plots.regression import along_input, pick_target
 from bnnkit.plots.style import BLUE, GREY, axes, literal
@@ -32,7 +31,7 @@ def prior_predictive(
         >>> bk.plots.prior_predictive(bnn, x, seed=0)
     """
     prediction = prior.prior_predictive(bnn, x, draws=draws, seed=seed)
-    if isinstance(bnn.likelihood, Classification):
+    if prediction.task == "classification":
         probs = bnn.likelihood.log_probs(prediction.draws.flatten(0, 1)).exp()
         return _confidence(probs, axes(ax))
     columns, name = pick_target(prediction, target)

@@ -1,7 +1,7 @@
 """The result of any method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -20,11 +20,8 @@ from bnnkit.data.inputs import (
     slice_rows,
 )
 from bnnkit.files import PathLike, Stored, nest, write_stored
-from bnnkit.likelihoods.classification import Classification
-from bnnkit.likelihoods.regression import Heteroscedastic, Regression
 from bnnkit.memory import fits_with_room, require_memory
-from bnnkit.metrics.mixture import PIECE
-from bnnkit.model.bnn import BNN, NOISE
+from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Mode
 from bnnkit.posterior.over_draws import Draw, over_draws
 from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction
@@ -154,20 +151,17 @@ class Posterior(ABC):
         return {name: tensor.to(device) for name, tensor in tensors.items()}
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
-        outputs, log_noise = self._outputs(x, self._draws(count, generator), count)
-        return make_prediction(self.bnn, outputs, log_noise, index)
+        outputs, sites = self._outputs(x, self._draws(count, generator), count)
+        return make_prediction(self.bnn, outputs, sites, index)
 
-    def _outputs(
-        self, x: Inputs, draws: Iterable[Draw], count: int
-    ) -> tuple[Tensor, Tensor | None]:
-        """The net's outputs as [draws, rows, ...] and any inferred log noise, on the CPU."""
+    def _outputs(self, x: Inputs, draws: Iterable[Draw], count: int) -> tuple[Tensor, list[Tensor]]:
+        """The net's outputs as [draws, rows, ...] and the likelihood's own sites, on the CPU."""
         bnn, x, convert = for_prediction(self.bnn, x, self._mode, count)
         device = bnn.device
         size = sum(tensor.nbytes for tensor in named_inputs(x).values())
         if device.type != "cpu" and fits_with_room(2 * size, device):
             x = convert(x)  # One copy to the device, and not one for each draw.
-        noise = self.bnn.sites.get(NOISE)
-        log_noise = None if noise is None else noise.loc.new_empty(count, *noise.shape)
+        sites = {n: s.loc.new_empty(count, *s.shape) for n, s in bnn.likelihood_sites.items()}
 
         def run(draw: Draw, rows: slice) -> Tensor:
             piece = convert(slice_rows(x, rows.start, rows.stop))
@@ -180,44 +174,26 @@ class Posterior(ABC):
             if not len(outputs):
                 outputs = _room_for_outputs(count, count_rows(x), results[0, 0])
             outputs[places, rows] = results
-            if log_noise is not None:
-                log_noise[places] = block.weights[NOISE]
-        return outputs, None if log_noise is None else log_noise.cpu()
+            for name, values in sites.items():
+                values[places] = block.weights[name]
+        return outputs, [values.cpu() for values in sites.values()]
 
 
-def make_prediction(bnn: BNN, outputs: Tensor, log_noise: Tensor | None, index: Any) -> Prediction:
-    """From the net's outputs as [draws, rows, ...] and the log noise as [draws, columns].
+def make_prediction(bnn: BNN, outputs: Tensor, sites: Sequence[Tensor], index: Any) -> Prediction:
+    """From the net's outputs as [draws, rows, ...] and the likelihood's sites as [draws, columns].
 
     The prediction takes `outputs` over, and may overwrite them.
     """
     likelihood, names = bnn.likelihood, bnn.schema.names
-    if isinstance(likelihood, Classification):
+    if likelihood.task == "classification":
 
         def to_log_probs(draws: Tensor) -> Tensor:
             return likelihood.log_probs(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
 
         return ClassPrediction(outputs, to_log_probs, classes=names, index=index)
-    assert isinstance(likelihood, Regression)
-    if log_noise is not None:
-        log_noise = log_noise.view(len(outputs), *[1] * (outputs.ndim - 2), -1)
-    return RegressionPrediction(
-        *_moments_in_place(likelihood, outputs, log_noise), columns=names, index=index
-    )
-
-
-def _moments_in_place(
-    likelihood: Regression, outputs: Tensor, log_noise: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    step = max(1, PIECE // outputs[:, 0].numel())
-    if isinstance(likelihood, Heteroscedastic):
-        for part in outputs.split(step, dim=1):
-            part.copy_(torch.cat(likelihood.moments(part, None), dim=-1))
-        mean, noise = outputs.chunk(2, dim=-1)
-        return mean, noise
-    for part in outputs.split(step, dim=1):
-        mean, noise = likelihood.moments(part, log_noise)  # The noise is the same on every row.
-        part.copy_(mean)
-    return outputs, noise.clone()
+    between = [1] * (len(likelihood.target_shape(outputs.shape[1:])) - 1)
+    law = likelihood.predictive(outputs, *(site.view(len(site), *between, -1) for site in sites))
+    return RegressionPrediction(law.draws, law.noise, mixture=law, columns=names, index=index)
 
 
 def _room_for_outputs(draws: int, rows: int, one_row: Tensor) -> Tensor:

@@ -16,16 +16,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ATTRIBUTES = {
-    "classification": (
-        "probs",
-        "log_probs",
-        "labels",
-        "confidence",
-        "entropy",
-        "aleatoric",
-        "epistemic",
-    ),
-    "regression": ("mean", "std", "interval", "noise"),
+    "classification": "probs, log_probs, labels, confidence, entropy, aleatoric, epistemic",
+    "regression": "mean, std, interval, noise",
 }
 
 
@@ -64,10 +56,10 @@ class Prediction(ABC):
 
     def __getattr__(self, name: str) -> Any:
         for task, names in _ATTRIBUTES.items():
-            if task != self.task and name in names:
+            if task != self.task and name in names.split(", "):
                 raise AttributeError(
                     f"`{name}` belongs to {task}, and this is a {self.task} prediction, which has "
-                    f"{', '.join(_ATTRIBUTES[self.task])}. The likelihood given to `lift` decides."
+                    f"{_ATTRIBUTES[self.task]}. The likelihood given to `lift` decides."
                 )
         raise AttributeError(f"A prediction has no attribute {name!r}.")
 
@@ -143,14 +135,11 @@ class ClassPrediction(Prediction, ClassProbabilities):
 
         With several labels per row, the index gains a level for their position.
         """
-        import pandas as pd
-
         columns = {"label": self.labels, "confidence": self.confidence, "entropy": self.entropy}
         if self.split:
             columns |= {"aleatoric": self.aleatoric, "epistemic": self.epistemic}
         columns |= {f"p({name})": self.probs[..., c] for c, name in enumerate(class_names(self))}
-        index = _frame_index(self.index, self.probs.shape[:-1])
-        return pd.DataFrame({name: v.reshape(-1) for name, v in columns.items()}, index, copy=True)
+        return _frame(columns, self.index)
 
     def __repr__(self) -> str:
         return (
@@ -168,7 +157,10 @@ class ClassPrediction(Prediction, ClassProbabilities):
 
 
 class RegressionPrediction(Prediction):
-    """For each value, the equal mixture over the draws of N(draws, noise²), in the units of y."""
+    """For each value, the equal mixture of the laws that the draws give it, in the units of y.
+
+    `draws` are their means and `noise` their sds. Without `mixture`, they are Gaussian.
+    """
 
     task = "regression"
 
@@ -177,6 +169,7 @@ class RegressionPrediction(Prediction):
         draws: Tensor,
         noise: Tensor | float,
         *,
+        mixture: GaussianMixture | None = None,
         columns: Sequence[Any] | None = None,
         index: Any = None,
     ) -> None:
@@ -187,7 +180,7 @@ class RegressionPrediction(Prediction):
             _require(self.draws[piece].isfinite(), piece, "The net's output is not finite")
             sd = self.noise[piece]
             _require((sd > 0) & (sd < math.inf), piece, "The noise is not positive and finite")
-        self.mixture = GaussianMixture(self.draws, self.noise)
+        self.mixture = mixture or GaussianMixture(self.draws, self.noise)
 
     @cached_property
     def mean(self) -> Tensor:
@@ -214,12 +207,9 @@ class RegressionPrediction(Prediction):
 
         With several targets per row, the index gains a level for them.
         """
-        import pandas as pd
-
         low, high = self.interval(level)
         columns = {"mean": self.mean, "std": self.std, "low": low, "high": high}
-        index = _frame_index(self.index, self.mean.shape, self.columns)
-        return pd.DataFrame({name: v.reshape(-1) for name, v in columns.items()}, index, copy=True)
+        return _frame(columns, self.index, self.columns)
 
     def __repr__(self) -> str:
         return (
@@ -237,15 +227,14 @@ def _require(valid: Tensor, piece: slice, problem: str) -> None:
         )
 
 
-def _frame_index(index: Any, shape: Sequence[int], names: Sequence[Any] | None = None) -> Any:
-    """The user's index, with one more level if a row has several values."""
+def _frame(columns: dict[str, Any], index: Any, names: Sequence[Any] | None = None) -> Any:
+    """With the user's index, which gains a level if a row has several values."""
     import pandas as pd
 
-    rows = pd.RangeIndex(shape[0]) if index is None else index
-    width = math.prod(shape[1:])
-    if width == 1:
-        return rows
-    repeated = rows.repeat(width)
-    levels = [repeated.get_level_values(level) for level in range(rows.nlevels)]
-    outputs = list(names or range(width)) * len(rows)
-    return pd.MultiIndex.from_arrays([*levels, outputs], names=[*rows.names, "output"])
+    count, *shape = next(iter(columns.values())).shape
+    rows = pd.RangeIndex(count) if index is None else index
+    if (width := math.prod(shape)) > 1:
+        levels = [rows.repeat(width).get_level_values(level) for level in range(rows.nlevels)]
+        outputs = list(names or range(width)) * count
+        rows = pd.MultiIndex.from_arrays([*levels, outputs], names=[*rows.names, "output"])
+    return pd.DataFrame({name: v.reshape(-1) for name, v in columns.items()}, rows, copy=True)

@@ -8,7 +8,7 @@ import torch
 from bnnkit.checks import check_count
 from bnnkit.data.inputs import Inputs, as_inputs, in_pieces, map_inputs
 from bnnkit.memory import require_memory
-from bnnkit.model.bnn import BNN, check_bnn, noise_columns_of
+from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.model.scales import apply_scales
 from bnnkit.posterior.over_draws import Draw, stacked
 from bnnkit.posterior.prediction import Prediction
@@ -38,7 +38,7 @@ def prior_predictive(bnn: BNN, x: Any, *, draws: int = 100, seed: int | None = N
     with seeded(choose_seed(seed), bnn.device), torch.no_grad():
         outputs = bnn.network(bnn.net_weights(), next(pieces()))
         bnn.likelihood.check_outputs(outputs)
-        bnn = bnn.adapted(noise_columns=noise_columns_of(outputs))
+        bnn = bnn.adapted(noise_columns=bnn.columns(outputs.shape))
         each = []
         for _ in range(count):
             weights = apply_scales(bnn.sites, {name: s.sample() for name, s in bnn.sites.items()})

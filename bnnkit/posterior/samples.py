@@ -12,7 +12,7 @@ from bnnkit.data.inputs import in_pieces, map_inputs
 from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
 from bnnkit.memory import fits_with_room
-from bnnkit.model.bnn import BNN, NOISE, check_bnn
+from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.posterior.arviz_bridge import to_arviz
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.over_draws import Draw, Lookup, Piece, over_draws
@@ -119,7 +119,7 @@ class Samples(Posterior):
         def of_piece(draw: Draw, piece: Batch) -> Tensor:
             x = map_inputs(Tensor.clone, piece.x)
             outputs = run.bnn.network(draw.weights, x, self._mode, draw.statistics)
-            return self.bnn.likelihood.log_prob(outputs, piece.y, draw.weights.get(NOISE)).sum()
+            return self.bnn.pointwise(outputs, piece.y, draw.weights).sum()
 
         total = torch.zeros(self.chains, self.draws, dtype=torch.float64)
         with start_run(self.bnn, data, batch_size=512, seed=0, device=self.bnn.device) as whole:
@@ -245,8 +245,8 @@ def _checked(bnn: BNN, given: Mapping[str, Any]) -> tuple[BNN, dict[str, Tensor]
         raise TypeError(f"weights must be {{site name: tensor}}, got {type(given).__name__}.")
     bnn.check_names(given)
     weights = {name: as_tensor(given[name], name).to(bnn.device, bnn.dtype) for name in bnn.sites}
-    noise = weights.get(NOISE)
-    bnn = bnn.adapted(noise_columns=None if noise is None or noise.ndim != 3 else noise.shape[2])
+    for own in bnn.likelihood_values(weights):
+        bnn = bnn.adapted(noise_columns=own.shape[2] if own.ndim == 3 else None)
     leading = next(iter(weights.values())).shape[:2]
     for name, site in bnn.sites.items():
         if len(leading) < 2 or 0 in leading or weights[name].shape != leading + site.shape:

@@ -1,90 +1,78 @@
-"""What the residuals of a regression net say: its noise, and whether it has fitted at all."""
+"""What a net's fit to the training rows says: the likelihood's own sites, and a hopeless scale."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from bnnkit.data.batches import Minibatches
 from bnnkit.errors import warn
-from bnnkit.likelihoods.regression import Regression
-from bnnkit.model.bnn import BNN, NOISE
+from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Weights
 from bnnkit.run.context import Run
 
-_NEWTON_STEPS = 20
+_MOST_TARGETS = 2**20  # Beyond them, evenly spaced rows stand for all.
 _USUAL_SIZES = (0.1, 10.0)  # of targets that a net reaches from a fresh start
 _UNEXPLAINED = 0.5  # the share of the targets' variance from which their scale is suspect
 
 
-def residual_log_noise(
-    bnn: BNN, batches: Minibatches, weights: Weights, statistics: Weights | None
-) -> tuple[Tensor, int]:
-    """The log size of each column's residuals, in float64 on the CPU, and how many each has."""
-    site = bnn.sites[NOISE]
-    squares, count = torch.zeros(site.size, dtype=torch.float64), 0
-    for y, mean in _fits(bnn, batches, weights, statistics):
-        squares += (y - mean).square().sum(0)
-        count += len(y)
-    rounding = site.loc.cpu().double() + math.log(torch.finfo(bnn.dtype).eps)
-    return rounding.maximum((squares / count).log() / 2), count  # A perfect fit has no mode.
-
-
-def best_log_noise(
-    run: Run, weights: Weights, statistics: Weights | None, prior_weight: float = 1.0
-) -> Tensor:
-    """The mode of the log noise, given the residuals of the net as it predicts."""
-    site = run.bnn.sites[NOISE]
-    log_noise, count = residual_log_noise(run.bnn, run.batches, weights, statistics)
-    squares = count * (2 * log_noise).exp()
-    centre, precision = site.loc.cpu().double(), prior_weight / site.std**2
-    for _ in range(_NEWTON_STEPS):
-        misfit = squares * (-2 * log_noise).exp()
-        slope = misfit - count - precision * (log_noise - centre)
-        log_noise += slope / (2 * misfit + precision)
-    return log_noise.to(site.loc)
+def site_modes(
+    bnn: BNN,
+    batches: Minibatches,
+    weights: Weights,
+    statistics: Weights | None,
+    prior_weight: float = 1.0,
+) -> dict[str, Tensor]:
+    """The mode of the likelihood's own sites given the net as it predicts, by bisection."""
+    sites = bnn.likelihood_sites
+    outputs, y = _outputs_and_targets(bnn, batches, weights, statistics)
+    prior_weight *= len(y) / len(batches.rows)
+    reach = -math.log(torch.finfo(bnn.dtype).eps)  # A perfect fit has no mode, and stops here.
+    modes = {name: site.loc.double().expand(site.shape) for name, site in sites.items()}
+    for name, site in [*sites.items()] * len(sites) ** 2:  # Several sites take turns.
+        value, step = site.loc.double().expand(site.shape) + reach / 2, 1.5 * reach
+        for _ in range(round(2 * reach)):  # down to the rounding of the net
+            with torch.enable_grad():
+                leaf = value.clone().requires_grad_()
+                fit = bnn.pointwise(outputs, y, modes | {name: leaf}).sum()
+                (slope,) = torch.autograd.grad(fit + prior_weight * site.log_prob(leaf), leaf)
+            step /= 2
+            modes[name] = value = value + step * slope.sign()
+    return {name: mode.to(bnn.dtype) for name, mode in modes.items()}
 
 
 def fit_noise(run: Run, position: Tensor, prior_weight: float = 1.0) -> None:
-    """Set any inferred noise in each row of `position` to its mode."""
-    if NOISE in run.bnn.sites:
-        for weights in map(run.layout.views, position):
-            weights[NOISE].copy_(
-                best_log_noise(run, weights, run.statistics(weights), prior_weight)
-            )
+    """Set the likelihood's own sites, such as inferred noise, to their mode in each row."""
+    for weights in map(run.layout.views, position if run.bnn.likelihood_sites else ()):
+        modes = site_modes(run.bnn, run.batches, weights, run.statistics(weights), prior_weight)
+        for name, mode in modes.items():
+            weights[name].copy_(mode)
 
 
 def warn_of_unscaled_targets(run: Run, flat: Tensor) -> None:
     """Targets far from 1 can be out of a net's reach, and the noise then explains them away."""
-    likelihood = run.bnn.likelihood
-    if not isinstance(likelihood, Regression) or likelihood.standardize is not None:
+    bnn, weights = run.bnn, run.layout.views(flat)
+    if not bnn.likelihood.is_unscaled:
         return
-    weights = run.layout.views(flat)
-    rows, total, squares, misfit = sum(
-        torch.stack([torch.ones_like(y), y, y.square(), (y - mean).square()]).sum(1)
-        for y, mean in _fits(run.bnn, run.batches, weights, run.statistics(weights))
-    )  # type: ignore[misc]
-    size, variance = (squares / rows).sqrt(), squares / rows - (total / rows).square()
-    is_unusual = (variance < _USUAL_SIZES[0] ** 2) | (size > _USUAL_SIZES[1])
-    suspects = is_unusual & (variance > 0) & (misfit / rows > _UNEXPLAINED * variance)
-    if suspects.any():
-        column = int(suspects.nonzero()[0])
+    outputs, y = _outputs_and_targets(bnn, run.batches, weights, run.statistics(weights))
+    errors = y - bnn.likelihood.moments(outputs, *bnn.likelihood_values(weights))[0]
+    y, errors = (t.reshape(-1, y.shape[1] if y.ndim == 2 else 1) for t in (y, errors))
+    (sd, mean), error = torch.std_mean(y, 0, correction=0), errors.square().mean(0).sqrt()
+    is_unusual = (sd < _USUAL_SIZES[0]) | (mean.hypot(sd) > _USUAL_SIZES[1])
+    for column in (is_unusual & (sd > 0) & (error**2 > _UNEXPLAINED * sd**2)).nonzero()[:1, 0]:
         warn(
-            f"The net fits poorly: its error is {(misfit / rows)[column].sqrt():.3g}, for targets "
-            f"of mean {(total / rows)[column]:.3g} and sd {variance[column].sqrt():.3g}. Their "
-            "scale may be out of its reach. Pass standardize=y_train to the likelihood."
+            f"The net fits poorly: its error is {error[column]:.3g}, for targets of mean "
+            f"{mean[column]:.3g} and sd {sd[column]:.3g}. Their scale may be out of its reach. "
+            "Pass standardize=y_train to the likelihood."
         )
 
 
-def _fits(
+def _outputs_and_targets(
     bnn: BNN, batches: Minibatches, weights: Weights, statistics: Weights | None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each batch's targets and predicted means, as [rows, columns] in float64 on the CPU."""
-    likelihood = bnn.likelihood
-    assert isinstance(likelihood, Regression)
+) -> tuple[Tensor, Tensor]:
+    outputs, targets = [], []
     for x, y in batches.in_bounded_pieces():
-        outputs = bnn.network(weights, x, "eval", statistics)
-        mean, _ = likelihood.moments(outputs, weights.get(NOISE))
-        columns = y.shape[1] if y.ndim == 2 else 1
-        yield y.reshape(-1, columns).cpu().double(), mean.reshape(-1, columns).cpu().double()
+        rows = slice(None, None, 1 + len(batches.rows) * y[0].numel() // _MOST_TARGETS)
+        outputs.append(bnn.network(weights, x, "eval", statistics)[rows].double().clone())
+        targets.append(y[rows].double())
+    return torch.cat(outputs), torch.cat(targets)

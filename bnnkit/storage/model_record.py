@@ -10,8 +10,7 @@ from bnnkit import likelihoods, priors
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, map_inputs
 from bnnkit.files import nest, unnest
-from bnnkit.likelihoods.regression import Scaling
-from bnnkit.model.bnn import BNN, NOISE, Schema
+from bnnkit.model.bnn import BNN, Schema
 from bnnkit.model.lifting import assemble, check_net, site_of
 from bnnkit.model.network import copy_of
 from bnnkit.storage.identity import OTHER_OUTPUTS, agree, leaf_layers
@@ -32,7 +31,7 @@ def record_model(bnn: BNN) -> tuple[dict[str, Tensor], dict[str, Any]]:
             for name, s in bnn.net_sites.items()
         },
         "likelihood": record_value("likelihood", bnn.likelihood),
-        "noise_columns": bnn.sites[NOISE].size if NOISE in bnn.sites else None,
+        "noise_columns": next((site.size for site in bnn.likelihood_sites.values()), None),
         "columns": bnn.schema.columns,
         "names": bnn.schema.names,
     }
@@ -88,8 +87,6 @@ def restore_value(family: str, record: dict[str, Any]) -> Any:
     options = dict(record["options"])
     if "base" in options:
         options["base"] = restore_value(family, options["base"])
-    if options.get("standardize"):
-        options["standardize"] = Scaling(**{k: tuple(v) for k, v in options["standardize"].items()})
     return getattr(_FAMILIES[family], record["type"])(**options)
 
 

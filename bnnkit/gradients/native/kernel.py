@@ -14,7 +14,7 @@ from bnnkit import likelihoods, priors
 from bnnkit.data.batches import ArrayRows, Batch
 from bnnkit.gradients.native.build import library
 from bnnkit.gradients.native.recognition import Dense
-from bnnkit.model.bnn import BNN, NOISE
+from bnnkit.model.bnn import BNN
 from bnnkit.model.site import Site
 
 _ACTIVATIONS = ("identity", "leaky_relu", "tanh", "sigmoid")
@@ -83,7 +83,7 @@ class Kernel:
             len(stack),
             ctypes.addressof(self._layers),
             _LIKELIHOODS.index(type(bnn.likelihood)),
-            offsets.get(NOISE, -1),
+            next((offsets[name] for name in bnn.likelihood_sites), -1),
             *(row.data_ptr() for row in self._columns),
         )
         self._centres = [
