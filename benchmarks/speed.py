@@ -107,5 +107,5 @@ def describe_machine(device: str) -> str:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:  # so that no earlier run shortens the start-up
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        os.environ["XDG_CACHE_HOME"] = cache
         sys.exit(main())

@@ -68,8 +68,6 @@ def svi(problem: Problem, effort: Effort) -> Results:
         ONE_RESTART: Contender("ours.time_svi", replace(problem, chains=1), has_compiler=False),
         PYRO: Contender("yardsticks.time_pyro", problem),
     }
-    if effort.quick:  # Compiling a trace takes half a minute.
-        contenders[OURS] = Contender("ours.time_svi", problem)
     return race(contenders, effort)
 
 
@@ -78,7 +76,6 @@ def sampling_quality(effort: Effort) -> Results:
     plan = {"draws": draws, "epochs_apart": 1 if effort.quick else quality.EPOCHS_APART}
     contenders = {
         OURS: Contender("ours.sample", problem, plan),
-        FRESH: Contender("ours.sample", problem, plan | {"refresh": 1}),
         "bnnkit, sparse noise": Contender("ours.sample", problem, plan | {"refresh": 50}),
         BLACKJAX_LOOP: Contender("blackjax_peer.sample", problem, plan | {"vmap": False}),
         POSTERIORS: Contender(

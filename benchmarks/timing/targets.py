@@ -29,12 +29,6 @@ def _against_blackjax(results: Results) -> float:
     return min(_ratio(peer)(results) for peer in (s.BLACKJAX_VMAP, s.BLACKJAX_LOOP))
 
 
-def _against_fresh_noise(results: Results) -> float:
-    if results[s.OURS]["path"] == results[s.FRESH]["path"]:
-        return 1.0  # The default is that very run, and two timings of it would toss a coin.
-    return _ratio(s.OURS, s.FRESH, "ess_per_second")(results)
-
-
 def _extra_memory(label: str) -> Callable[[Results], float]:
     def beyond(result: dict[str, float]) -> float:
         return result["peak_mb"] - result["held_mb"]
@@ -68,7 +62,6 @@ TARGETS = [
     Target("svi-fcnn", *_PYRO, 5, 10),
     Target("svi-fcnn", *_UNCOMPILED_SVI, 4),
     Target("svi-fcnn", *_ONE_RESTART, 4),
-    Target("quality", "ESS/s ÷ that with fresh noise", _against_fresh_noise, 1),
     Target("quality", "ESS/s ÷ BlackJAX's", _ratio(s.OURS, s.BLACKJAX_LOOP, "ess_per_second"), 1),
     Target("cores", "speed-up on two free cores", _ratio(s.ONE_CORE, s.TWO_CORES), 1.7),
     Target("cores", "slow-down with one busy", _ratio(s.BUSY, s.ONE_CORE), 1.5, at_most=True),

@@ -4,23 +4,23 @@ Training mode would switch it on, but with all else that the same `forward` does
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from bnnkit.data.inputs import Inputs, map_inputs
 from bnnkit.model import BNN
 from bnnkit.model.network import copy_of
+from bnnkit.model.watcher import Call, Watcher
 from bnnkit.runtime import seeded
 
 _ATTENTION = "scaled_dot_product_attention"
 
 
-class Call(NamedTuple):
+class Dropout(NamedTuple):
     function: str
     rate: float
 
@@ -31,36 +31,31 @@ class Call(NamedTuple):
 class OwnDropout(NamedTuple):
     """The calls that act in training, by what becomes of them in eval mode."""
 
-    always_on: list[Call]
-    switchable: list[Call]
-    out_of_reach: list[Call]  # skipped, given a rate of 0, or like a call that is always off
+    always_on: list[Dropout]
+    switchable: list[Dropout]
+    out_of_reach: list[Dropout]  # skipped, given a rate of 0, or like a call that is always off
 
 
-class Switch(TorchFunctionMode):
+class Switch(Watcher):
     """While it is active, `calls` act. It counts the dropout that it sees, as that was called."""
 
-    def __init__(self, calls: Collection[Call] = ()) -> None:
-        super().__init__()
+    def __init__(self, calls: Collection[Dropout] = ()) -> None:
+        super().__init__(self._switch)
         self._calls = calls
-        self.on: Counter[Call] = Counter()
-        self.off: Counter[Call] = Counter()
+        self.on: Counter[Dropout] = Counter()
+        self.off: Counter[Dropout] = Counter()
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name == _ATTENTION:
-            if rate := (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
-                self.on[Call(name, float(rate))] += 1
-        elif "dropout" in name:
-            named = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
-            if named.get("p"):
-                call = Call(name, float(named["p"]))
-                flag = "training" if "training" in named else "train"
-                (self.on if named[flag] else self.off)[call] += 1
-                if call in self._calls:
-                    return func(**(named | {flag: True}))
-        return func(*args, **kwargs)
+    def _switch(self, call: Call) -> Any:
+        if call.name == _ATTENTION:
+            if rate := call.arguments("q", "k", "v", "mask", "dropout_p").get("dropout_p"):
+                self.on[Dropout(call.name, float(rate))] += 1
+        elif "dropout" in call.name and (named := call.arguments("input", "p", "train")).get("p"):
+            seen = Dropout(call.name, float(named["p"]))
+            flag = "training" if "training" in named else "train"
+            (self.on if named[flag] else self.off)[seen] += 1
+            if seen in self._calls:
+                return call.function(**(named | {flag: True}))
+        return call.run()
 
 
 def own_dropout(bnn: BNN, x: Inputs) -> OwnDropout:

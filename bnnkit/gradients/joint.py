@@ -6,13 +6,27 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.batches import Batch
+from bnnkit.gradients.declining import first_path
 from bnnkit.gradients.gradient import Gradient
-from bnnkit.gradients.native.backend import find_kernel
+from bnnkit.gradients.native.backend import native_kernel
+from bnnkit.gradients.native.kernel import Kernel
 from bnnkit.gradients.scales import ScaleTransform
 from bnnkit.model.network import Mode
 from bnnkit.model.scales import scale_sites
 from bnnkit.model.site import Site
 from bnnkit.run.context import Run
+
+
+def likelihood_gradient(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel | Gradient:
+    """The back ends in order: the C++ kernel, then `Gradient` with its traces and its loop."""
+
+    def objective(weights: dict[str, Tensor], batch: Batch) -> Tensor:
+        return run.bnn.log_likelihood(weights, batch[0], batch[1], mode)
+
+    return first_path(
+        lambda: native_kernel(run, position, mode, steps),
+        lambda: Gradient(objective, run.layout, position, run, steps=steps, row_parts=2),
+    )
 
 
 class JointGradient:
@@ -29,14 +43,7 @@ class JointGradient:
         if scale_sites(run.bnn.sites):
             self._scales = ScaleTransform(run.bnn.sites, position, 1)
             position = self._scales.values
-        self.likelihood = find_kernel(run, position, mode, steps) or Gradient(
-            lambda weights, batch: run.bnn.log_likelihood(weights, batch[0], batch[1], mode),
-            run.layout,
-            position,
-            run,
-            steps=steps,
-            row_parts=2,
-        )
+        self.likelihood = likelihood_gradient(run, position, mode, steps)
         self._num_rows = run.num_rows
 
     def add_to(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:

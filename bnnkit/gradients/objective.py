@@ -1,8 +1,8 @@
 """An objective as a function of flat lists of tensors, and its gradient by plain autograd."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
-from bnnkit.gradients.channels import ChannelsLast
+from bnnkit.model.watcher import Call, Watcher
 
 # A scalar for one chain, from its parameters and its batch: any nest of tensors.
 Objective = Callable[[dict[str, Tensor], Any], Tensor]
+_FORMATS: dict[Any, tuple[int, torch.memory_format]] = {
+    torch.conv2d: (4, torch.channels_last),
+    torch.conv_transpose2d: (4, torch.channels_last),
+    torch.conv3d: (5, torch.channels_last_3d),
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class FlatObjective:
                 device = tensors[0].device.type
                 modes.enter_context(torch.autocast(device, torch.bfloat16, cache_enabled=False))
             if self.channels_last:
-                modes.enter_context(ChannelsLast())
+                modes.enter_context(channels_last())
             return self.objective(parameters, batch)
 
     def one_chain(self, *tensors: Tensor) -> list[Tensor]:
@@ -47,7 +52,7 @@ class FlatObjective:
         """As `one_chain`, but every tensor has the chains first."""
         return self._by_autograd(_over_chains(self.value), tensors)
 
-    def all_chains_in_functorch(self, *tensors: Tensor) -> list[Tensor]:
+    def in_functorch(self, *tensors: Tensor) -> list[Tensor]:
         """As `all_chains`. It takes recurrent layers too, but its first use costs seconds."""
         differentiate = torch.func.grad_and_value(self.value, tuple(range(len(self.names))))
         gradients, values = _over_chains(differentiate)(*tensors)
@@ -77,3 +82,29 @@ def leaves_of(batch: Any) -> list[Tensor]:
         return [batch]
     parts = batch.values() if isinstance(batch, dict) else batch
     return [leaf for part in parts for leaf in leaves_of(part)]
+
+
+@contextmanager
+def channels_last() -> Iterator[None]:
+    """Shapes and values stay as they are. The layers after a convolution inherit its layout."""
+    parted: list[tuple[Tensor, int]] = []  # tensors that should share their memory
+
+    def run(call: Call) -> Any:
+        function, args, kwargs = call
+        if function in _FORMATS and args and args[0].ndim == _FORMATS[function][0]:
+            return function(args[0].to(memory_format=_FORMATS[function][1]), *args[1:], **kwargs)
+        try:
+            return call.run()
+        except RuntimeError:
+            if function is not Tensor.view:
+                raise
+        copy = args[0].contiguous().view(*args[1:], **kwargs)  # the usual x.view(len(x), -1)
+        parted.extend([(args[0], args[0]._version), (copy, copy._version)])
+        return copy
+
+    with Watcher(run):
+        yield
+    if any(tensor._version != version for tensor, version in parted):
+        raise RuntimeError(
+            "The net writes to a view that channels_last cannot give. Pass compile=False."
+        )

@@ -1,18 +1,19 @@
 """The ways to get every chain's gradient for one shape of batch."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from bnnkit.gradients.objective import FlatObjective
-from bnnkit.gradients.traced.pieces import split
 from bnnkit.gradients.traced.replay import Replay, Trace
 
 Chains = int | slice  # one chain, or a group under vmap
+
+_ROUNDING = 2e-5
 
 
 class Target:
@@ -29,25 +30,16 @@ class Target:
         return self._parts[key]
 
 
-class Path(Protocol):
-    def add_to(self, target: Target, leaves: Sequence[Tensor], alpha: float) -> Tensor:
-        """Add `alpha` times the gradients to `target`, and return the values."""
-
-    def first_chain(self, leaves: Sequence[Tensor]) -> list[Tensor]:
-        """Its value and then its gradients, to check the path by."""
-
-    def describe(self) -> str: ...
-
-
 @dataclass(frozen=True)
 class Loop:
     """Plain autograd, chain by chain: the oracle of the other paths."""
 
     objective: FlatObjective
     parameters: Sequence[Tensor]
-    reason: str
+    reason: str = ""
 
     def add_to(self, target: Target, leaves: Sequence[Tensor], alpha: float) -> Tensor:
+        """Add `alpha` times the gradients to `target`, and return the values."""
         values = []
         for chain in range(len(leaves[0])):
             value, *gradients = self._differentiate(chain, leaves)
@@ -56,6 +48,7 @@ class Loop:
         return torch.stack(values)
 
     def first_chain(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Its value and then its gradients, to check a path by."""
         return self._differentiate(0, leaves)
 
     def describe(self) -> str:
@@ -87,7 +80,6 @@ class Traced:
     with_rows: int = 0  # how many of the leaves are split into pieces
     channels_last: bool = False
     workers: Executor | None = None
-    is_compiled: bool = False
 
     def add_to(self, target: Target, leaves: Sequence[Tensor], alpha: float) -> Tensor:
         if len(self.tasks) == 1 and isinstance(self.tasks[0].chains, slice):
@@ -111,7 +103,7 @@ class Traced:
 
     def describe(self) -> str:
         facts = {
-            "compiled" if self.is_compiled else "traced": True,
+            "traced": True,
             "chain by chain": isinstance(self.tasks[0].chains, int) and self.tasks[-1].chains != 0,
             "channels last": self.channels_last,
             f"{self.pieces} pieces": self.pieces > 1,
@@ -119,11 +111,52 @@ class Traced:
         }
         return ", ".join(fact for fact, holds in facts.items() if holds)
 
-    def compiled(self, replays: Sequence[Replay]) -> "Traced":
-        tasks = [replace(task, replay=new) for task, new in zip(self.tasks, replays, strict=True)]
-        return replace(self, tasks=tasks, is_compiled=True)
-
     def _run(self, task: Task, leaves: Sequence[Tensor]) -> Sequence[Tensor]:
         own = [leaf[task.chains] for leaf in leaves]
         with torch.enable_grad():  # or oneDNN's LSTM keeps nothing for its backward pass
             return task.replay(*split(own, self.with_rows, self.pieces)[task.piece])
+
+
+Path = Loop | Traced
+
+
+def split(leaves: Sequence[Tensor], with_rows: int, count: int) -> list[Sequence[Tensor]]:
+    """One chain's batch in `count` pieces. The first `with_rows` leaves hold rows."""
+    if count == 1:
+        return [leaves]
+    parts = zip(*(leaf.tensor_split(count) for leaf in leaves[:with_rows]), strict=True)
+    return [(*part, *leaves[with_rows:]) for part in parts]
+
+
+def is_sum_over_rows(
+    objective: FlatObjective,
+    parameters: Sequence[Tensor],
+    leaves: Sequence[Tensor],
+    with_rows: int,
+    count: int,
+) -> bool:
+    """Whether no row sees another, or the size of its batch, by two trials on the net itself."""
+    objective = replace(objective, in_bf16=False)
+    pieces = split(leaves, with_rows, count)
+    if _lets_nan_spread(objective, parameters, pieces[0], with_rows):
+        return False
+    whole = objective.value(*parameters, *leaves)
+    values = torch.stack([objective.value(*parameters, *piece) for piece in pieces])
+    return bool((values.sum() - whole).abs() <= _ROUNDING * values.abs().sum())
+
+
+def _lets_nan_spread(
+    objective: FlatObjective, parameters: Sequence[Tensor], leaves: Sequence[Tensor], with_rows: int
+) -> bool:
+    """NaN passes a gate that is zero or a clamp that is idle now, and may open later in the run."""
+    leaves = [leaf.clone() for leaf in leaves]
+    poisoned = [leaf for leaf in leaves[:with_rows] if leaf.is_floating_point()]
+    for leaf in poisoned:
+        leaf[0] = math.nan
+        leaf.requires_grad_()
+    with torch.enable_grad():
+        value = objective.value(*parameters, *leaves)
+    if not value.requires_grad:
+        return False
+    gradients = torch.autograd.grad(value, poisoned, materialize_grads=True)
+    return any(gradient[1:].isnan().any() for gradient in gradients)

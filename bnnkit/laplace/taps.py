@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from bnnkit.laplace.jacobians import Jacobian
+from bnnkit.model import watcher
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _STATISTICS_NORM = ("input", "running_mean", "running_var", "weight", "bias")
@@ -111,7 +111,7 @@ class Call:
         return moved.reshape(len(values), rows, -1, 1, self._channels)
 
 
-class Taps(TorchFunctionMode):
+class Taps(watcher.Watcher):
     """While it is active, layers that use `weights` are recorded, and cut off from them.
 
     Attributes:
@@ -120,7 +120,7 @@ class Taps(TorchFunctionMode):
     """
 
     def __init__(self, weights: Mapping[str, Tensor], *, record_layers: bool = True) -> None:
-        super().__init__()
+        super().__init__(self._follow)
         self._names = {id(tensor): name for name, tensor in weights.items()}
         self._layers = _LAYERS if record_layers else {}
         self._squashed: tuple[Tensor, Tensor] | None = None
@@ -131,26 +131,22 @@ class Taps(TorchFunctionMode):
         """What went into the softmax or sigmoid that gave `outputs`, if one did."""
         return self._squashed[0] if self._squashed and self._squashed[1] is outputs else None
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in self._layers:
-            arguments = dict(zip(self._layers[func][0], args, strict=False)) | kwargs
+    def _follow(self, call: watcher.Call) -> Any:
+        if call.function in self._layers:
+            arguments = call.arguments(*self._layers[call.function][0])
             roles = {role: self._names.get(id(arguments.get(role))) for role in ("weight", "bias")}
             sites = {role: site for role, site in roles.items() if site is not None}
-            if sites and (func in _NORMS or arguments["weight"].ndim > 1):
-                return self._record(func, arguments, sites)
-        result = func(*args, **kwargs)
-        if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
-            given = [*args, *kwargs.values()]
-            flat = (t for one in given for t in (one if isinstance(one, list | tuple) else [one]))
-            if used := [self._names[id(t)] for t in flat if id(t) in self._names]:
+            if sites and (call.function in _NORMS or arguments["weight"].ndim > 1):
+                return self._record(call.function, arguments, sites)
+        result = call.run()
+        if self._names and watcher.tensors_in(result):
+            given = map(id, watcher.tensors_in((call.args, call.kwargs)))
+            if used := [self._names[tensor] for tensor in given if tensor in self._names]:
                 self.uses.append(used)
-        if args and getattr(func, "__name__", "") in _SQUASHES:
-            dimension = args[1] if len(args) > 1 else kwargs.get("dim", -1)
+        if call.args and call.name in _SQUASHES:
+            dimension = call.arguments("input", "dim").get("dim", -1)
             if dimension in (-1, result.ndim - 1):
-                self._squashed = (args[0], result)
+                self._squashed = (call.args[0], result)
         return result
 
     def _record(self, function: Any, arguments: dict[str, Any], sites: dict[str, str]) -> Tensor:

@@ -4,11 +4,14 @@ The cut is found by watching the net, so it needs no help from its class. A net 
 with certainty is left whole.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -17,18 +20,116 @@ from bnnkit.data.inputs import Inputs, count_rows, map_inputs, named_inputs
 from bnnkit.model.bnn import BNN
 from bnnkit.model.layers import CONVOLUTIONS
 from bnnkit.model.network import Mode, Weights
-from bnnkit.model.randomness import host_randomness
-from bnnkit.model.tape import Given, Recorder, Result, Step, Tape, Weight, tensors_in
+from bnnkit.model.watcher import Call, Watcher, host_randomness, tensors_in
 
 _FIRST_PROBE, _SECOND_PROBE = (0, 1, 2), (1, 2)
 _ROUNDING = 1e-3  # as a share of a tensor's largest entry
 
 
-class Pass(NamedTuple):
-    tape: Tape
-    end: Any  # the source of the outputs
-    outputs: Tensor
-    rows: int
+@dataclass(frozen=True)
+class Weight:
+    name: str
+
+
+@dataclass(frozen=True)
+class Result:
+    """Counts the tensors that earlier steps returned."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Given:
+    """Counts the tensors that reach a step and owe nothing to the random weights."""
+
+    number: int
+
+
+class Step(NamedTuple):
+    call: Callable[..., Any]  # a layer, or a torch function between layers
+    structure: pytree.TreeSpec  # of (args, kwargs)
+    leaves: list[Any]  # with a Weight, Result or Given in place of each tensor
+
+
+class Tape:
+    """The part of one forward pass that depends on the random weights.
+
+    A layer is one step, so that it stays free to change with the mode.
+    """
+
+    def __init__(self, bnn: BNN, weights: Weights, x: Inputs, mode: Mode) -> None:
+        self.rows = count_rows(x)
+        self.steps: list[Step] = []
+        self.given: list[Tensor] = []
+        self.is_whole = True  # False if a value left torch, where it may have steered the net
+        self._varying = bnn.network.live_norms  # They differ between draws, weights or none.
+        self._known: dict[int, Weight | Result] = {}
+        self._results: list[Tensor] = []  # kept, so that no other tensor takes their ids
+        self._open: list[Step | None] = []  # the layers that are running
+        forward = partial(self._record, bnn.net, bnn.network.state(weights))
+        self.outputs = bnn.network.calling(forward)(weights, map_inputs(Tensor.clone, x), mode)
+        self.end = self._known.get(id(self.outputs))
+
+    def _record(self, net: nn.Module, random: Iterable[str], /, *args: Any, **kwargs: Any) -> Any:
+        self._known = {id(attrgetter(name)(net)): Weight(name) for name in random}
+        with ExitStack() as hooks:
+            for layer in net.modules():
+                if not any(layer.children()) or isinstance(layer, nn.MultiheadAttention):
+                    enter = layer.register_forward_pre_hook
+                    hooks.enter_context(enter(self._enter, prepend=True, with_kwargs=True))
+                    hooks.enter_context(layer.register_forward_hook(self._leave))
+            with Watcher(self._follow):
+                return net(*args, **kwargs)
+
+    def _follow(self, call: Call) -> Any:
+        if self._open:
+            return call.run()
+        count = len(self.given)
+        step = self._step(*call, is_varying=False)
+        result = call.run()
+        if call.is_query(result):
+            del self.given[count:]
+        elif step is not None:
+            self._finish(step, result)
+        return result
+
+    def _enter(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        self._open.append(None)
+        if len(self._open) == 1:
+            is_varying = layer in self._varying or any(
+                id(p) in self._known for p in layer.parameters()
+            )
+            self._open[0] = self._step(layer, args, kwargs, is_varying=is_varying)
+
+    def _leave(self, layer: nn.Module, args: Any, result: Any) -> None:
+        if (step := self._open.pop()) is not None:
+            self._finish(step, result)
+
+    def _step(self, call: Any, args: Any, kwargs: Any, *, is_varying: bool) -> Step | None:
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        if not (is_varying or any(id(leaf) in self._known for leaf in leaves)):
+            return None
+        return Step(call, structure, [self._reference(leaf) for leaf in leaves])
+
+    def _reference(self, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            leaf = torch.tensor(leaf)  # An array cannot be compared as an argument can.
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if source := self._known.get(id(leaf)):
+            return source
+        # A copy, unless it is one of the net's own, since a later step may overwrite it.
+        self.given.append(leaf if isinstance(leaf, nn.Parameter) else leaf.detach().clone())
+        return Given(len(self.given) - 1)
+
+    def _finish(self, step: Step, result: Any) -> None:
+        self.steps.append(step)
+        parts = [part for part in pytree.tree_leaves(result) if part is not None]
+        if not parts or not all(isinstance(part, Tensor) for part in parts):
+            self.is_whole = False
+        for tensor in tensors_in(result):
+            self._known[id(tensor)] = Result(len(self._results))
+            self._results.append(tensor)
 
 
 @dataclass(frozen=True)
@@ -41,18 +142,18 @@ class PerRow:
 class Head:
     """The recorded steps as a function of the trunk's features. It calls the net's own layers."""
 
-    def __init__(self, net: nn.Module, first: Pass, second: Pass) -> None:
+    def __init__(self, net: nn.Module, first: Tape, second: Tape) -> None:
         """Two passes with different numbers of rows show what follows that number."""
         self._net, self._end = net, first.end
         self._steps = [
             Step(a.call, a.structure, [*map(_general, a.leaves, b.leaves)])
-            for a, b in zip(first.tape.steps, second.tape.steps, strict=False)
+            for a, b in zip(first.steps, second.steps, strict=False)
         ]
-        pairs = enumerate(zip(first.tape.given, second.tape.given, strict=False))
+        pairs = enumerate(zip(first.given, second.given, strict=False))
         self._constants = {place: a for place, (a, b) in pairs if a.shape == b.shape}
         self._shapes = {
             place: given.shape[1:]
-            for place, given in enumerate(first.tape.given)
+            for place, given in enumerate(first.given)
             if place not in self._constants
         }
 
@@ -77,18 +178,18 @@ class Head:
             results += tensors_in(call(*args, **kwargs))
         return value(self._end)
 
-    def features_of(self, other: Pass) -> Inputs | None:
+    def features_of(self, other: Tape) -> Inputs | None:
         """The inputs on which this head repeats `other`, or None if that took other steps."""
         steps = [
             Step(call, structure, [_for_rows(leaf, other.rows) for leaf in leaves])
             for call, structure, leaves in self._steps
         ]
-        given = other.tape.given
+        given = other.given
         if not (
             self._shapes
-            and other.tape.is_whole
+            and other.is_whole
             and isinstance(other.end, Result)
-            and (steps, self._end) == (other.tape.steps, other.end)
+            and (steps, self._end) == (other.steps, other.end)
             and all(torch.equal(given[place], c) for place, c in self._constants.items())
             and all(given[place].shape == (other.rows, *s) for place, s in self._shapes.items())
         ):
@@ -110,7 +211,7 @@ class Cut(NamedTuple):
     def features(self, x: Inputs) -> Inputs | None:
         """None if the net treats these rows in another way than those that showed the cut."""
         with torch.no_grad():
-            return self.head.features_of(_watch(self.whole, self.whole.net_weights(), x, "eval"))
+            return self.head.features_of(Tape(self.whole, self.whole.net_weights(), x, "eval"))
 
 
 def find_cut(bnn: BNN, x: Inputs, modes: Iterable[Mode] = ()) -> Cut | None:
@@ -124,30 +225,17 @@ def find_cut(bnn: BNN, x: Inputs, modes: Iterable[Mode] = ()) -> Cut | None:
         moved = {n: w + 0.1 * bnn.sites[n].sample() for n, w in bnn.net_weights().items()}
         moved = {name: weight.requires_grad_() for name, weight in moved.items()}
         before = _randomness(bnn.device)
-        first = _watch(bnn, bnn.net_weights(), few, "eval")
+        first = Tape(bnn, bnn.net_weights(), few, "eval")
         cut = None
         for mode in dict.fromkeys(("eval", *modes)):
-            second = _watch(bnn, moved, fewer, mode)
+            second = Tape(bnn, moved, fewer, mode)
             cut = cut or Cut(bnn, Head(bnn.net, first, second))
             if _randomness(bnn.device) != before or not _holds(cut, first, second, moved, mode):
                 return None
     return cut if _spares_work(few, first) else None
 
 
-def _watch(bnn: BNN, weights: Weights, x: Inputs, mode: Mode) -> Pass:
-    net, recorders = bnn.net, []
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        held = {name: attrgetter(name)(net) for name in bnn.network.state(weights)}
-        recorders.append(Recorder(held, bnn.network.live_norms))
-        with recorders[0].watching(net):
-            return net(*args, **kwargs)
-
-    outputs = bnn.network.calling(forward)(weights, map_inputs(Tensor.clone, x), mode)
-    return Pass(recorders[0].tape, recorders[0].source_of(outputs), outputs, count_rows(x))
-
-
-def _holds(cut: Cut, first: Pass, second: Pass, weights: Weights, mode: Mode) -> bool:
+def _holds(cut: Cut, first: Tape, second: Tape, weights: Weights, mode: Mode) -> bool:
     """Whether features ignore the weights and the other rows, and the head acts as the net does."""
     few, fewer = cut.head.features_of(first), cut.head.features_of(second)
     if few is None or fewer is None:
@@ -162,10 +250,10 @@ def _holds(cut: Cut, first: Pass, second: Pass, weights: Weights, mode: Mode) ->
     return _agree(shared, [*named_inputs(fewer).values()]) and _agree(own, expected)
 
 
-def _spares_work(x: Inputs, first: Pass) -> bool:
+def _spares_work(x: Inputs, first: Tape) -> bool:
     """False if all fixed weights come after the random ones, so that the features are just `x`."""
     inputs = [tensor.flatten() for tensor in named_inputs(x).values()]
-    features = (given for given in first.tape.given if given.shape[:1] == (first.rows,))
+    features = (given for given in first.given if given.shape[:1] == (first.rows,))
     return any(not any(torch.equal(f.flatten(), i) for i in inputs) for f in features)
 
 

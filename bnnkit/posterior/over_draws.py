@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Weights
+from bnnkit.model.watcher import Call, Watcher, tensors_in
 
 Piece = TypeVar("Piece")
 
@@ -95,21 +95,17 @@ def _block_size(
     weights = sum(weight.numel() for weight in draw.weights.values())
     if weights * _SMALLEST_BLOCK > room:
         return 1
-    with _LargestTensor() as largest:
-        function(draw, piece)
-    size = room // (weights + largest.size)
-    return size if size >= _SMALLEST_BLOCK else 1
+    sizes = [0]
 
-
-class _LargestTensor(TorchFunctionMode):
-    size = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        for part in result if isinstance(result, tuple) else [result]:
-            if isinstance(part, Tensor):
-                self.size = max(self.size, part.numel())
+    def measure(call: Call) -> Any:
+        result = call.run()
+        sizes.extend(tensor.numel() for tensor in tensors_in(result))
         return result
+
+    with Watcher(measure):
+        function(draw, piece)
+    size = room // (weights + max(sizes))
+    return size if size >= _SMALLEST_BLOCK else 1
 
 
 def _take(draws: Iterator[Draw], count: int) -> Draw:
@@ -131,7 +127,7 @@ def _vectorised(
         with warnings.catch_warnings(), _attributes_kept(net):
             warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop
             return torch.vmap(lambda draw: function(draw, piece))(block)
-    except Exception:  # Whatever vmap cannot do, random nets included, the loop does or reports.
+    except (RuntimeError, UserWarning):  # The loop does what vmap cannot, such as random nets.
         return None
 
 

@@ -1,5 +1,6 @@
 """The options that all methods share, checked and turned into the setting of one run."""
 
+import logging
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -19,7 +20,6 @@ from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.model.layers import CONVOLUTIONS
 from bnnkit.model.network import Weights
 from bnnkit.model.scales import apply_scales, scale_sites
-from bnnkit.run.notes import one_note
 from bnnkit.runtime import Device, choose_device, choose_seed, seeded, threads, worker_threads
 
 BatchSize = int | Literal["auto"] | None
@@ -68,6 +68,14 @@ class Run:
     @property
     def num_rows(self) -> int:
         return len(self.batches.rows)
+
+    def note_slow_path(self, reason: str) -> None:
+        """Logged, not warned: the results are right, so `-W error` must not stop the run."""
+        logging.getLogger("bnnkit").warning(
+            "bnnkit carries on uncompiled, which only costs time: %s. "
+            "compile=False skips the attempt and this note.",
+            reason,
+        )
 
     def keep_to_one_thread(self) -> None:
         """Until the run ends. Short operations stall for long if a thread loses its core."""
@@ -148,7 +156,6 @@ def start_run(bnn: BNN, data: Any, *, all_rows_up_to: int = 0, **given: Any) -> 
         callers_threads = torch.get_num_threads()
         with (
             threads(1 if is_small else callers_threads),
-            one_note(),
             worker_threads(callers_threads) as workers,
         ):
             yield Run(

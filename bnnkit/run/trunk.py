@@ -1,18 +1,18 @@
 """Run a net's fixed trunk once over the rows, and fit or predict with its head alone."""
 
-import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
-from bnnkit.data.batches import ArrayRows, Batch, Minibatches
+from bnnkit.data.batches import ArrayRows, Minibatches
 from bnnkit.data.inputs import Inputs, count_rows, in_pieces, join_rows, named_inputs, slice_rows
 from bnnkit.memory import fits_with_room
 from bnnkit.model.bnn import BNN
 from bnnkit.model.conversion import Conversion
 from bnnkit.model.network import Mode
 from bnnkit.model.trunk import Cut, find_cut
+from bnnkit.model.watcher import tensors_in
 from bnnkit.run.context import Run
 
 
@@ -67,11 +67,5 @@ def _repeats_itself(batches: Minibatches) -> bool:
     """False for a Dataset with random transforms."""
     if isinstance(batches.rows, ArrayRows):
         return True
-    return all(
-        itertools.starmap(_are_equal, zip(batches.in_order(), batches.in_order(), strict=True))
-    )
-
-
-def _are_equal(first: Batch, second: Batch) -> bool:
-    ones, others = ([*named_inputs(batch.x).values(), batch.y] for batch in (first, second))
-    return all(map(torch.equal, ones, others))
+    twice = zip(batches.in_order(), batches.in_order(), strict=True)
+    return all(all(map(torch.equal, tensors_in(one), tensors_in(other))) for one, other in twice)

@@ -124,7 +124,7 @@ class Functional(nn.Module):
 
 def way_taken(net, x, y, mode="sample"):
     with start_run(bk.lift(net), (x, y), seed=0, compile=True) as run:
-        return JointGradient(run, run.fresh_weights(1), mode).likelihood.describe()
+        return JointGradient(run, run.fresh_weights(1), mode).likelihood.describe().split(" (")[0]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -178,7 +178,7 @@ def test_nets_that_only_resemble_a_stack_get_their_own_gradient(compute, likelih
     with start_run(bnn, data, batch_size=11, seed=0) as run:
         position = run.fresh_weights(1)
         gradient = JointGradient(run, position, steps=2000)
-        assert gradient.likelihood.describe() != KERNEL
+        assert KERNEL not in gradient.likelihood.describe()
         for batch in run.batches.epoch(1):
             found, flat = torch.zeros_like(position), position[0].clone().requires_grad_()
             gradient.add_to(found, batch, 1.0)
@@ -202,6 +202,10 @@ def test_threads_do_not_change_the_draws():
         runs.append(sample())
     assert runs[0].settings["gradient"] == KERNEL
     torch.testing.assert_close(runs[0].weights, runs[1].weights, rtol=0, atol=0)
+
+
+def test_the_settings_say_when_only_the_gradient_is_in_the_kernel():
+    assert sample(augment=lambda x, _: x).settings["gradient"] == "C++ kernel (gradient only)"
 
 
 def test_without_a_compiler_the_run_carries_on_with_one_note(monkeypatch, caplog):

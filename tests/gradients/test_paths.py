@@ -11,8 +11,7 @@ from torch import nn
 
 import bnnkit as bk
 from bnnkit.gradients.gradient import Gradient
-from bnnkit.gradients.traced import compiling, pieces, planning
-from bnnkit.gradients.traced.costs import Cost
+from bnnkit.gradients.traced import costs
 from bnnkit.run.context import start_run
 from bnnkit.runtime import threads
 from tests.architectures import ARCHITECTURES, example
@@ -24,13 +23,13 @@ mixes_rows_on_purpose = pytest.mark.filterwarnings("ignore:In eval mode")
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Small nets get the pieces and workers of large ones."""
-    monkeypatch.setattr(pieces, "_CACHE_BYTES", 1)
-    monkeypatch.setattr(pieces, "_FEWEST_ROWS", 2)
-    monkeypatch.setattr(pieces, "_SHORTEST_PIECE", 1e-12)
-    monkeypatch.setattr(pieces, "_BYTES_PER_WEIGHT_BYTE", 1e-9)
-    monkeypatch.setattr(planning, "_TINY_CONVOLUTIONS", 0)
-    monkeypatch.setattr(planning, "_WORTH_A_WORKER", 1e-12)
-    monkeypatch.setattr(planning, "_WORK_PER_OVERHEAD", 0)
+    monkeypatch.setattr(costs, "_CACHE_BYTES", 1)
+    monkeypatch.setattr(costs, "_FEWEST_ROWS", 2)
+    monkeypatch.setattr(costs, "_SHORTEST_PIECE", 1e-12)
+    monkeypatch.setattr(costs, "_BYTES_PER_WEIGHT_BYTE", 1e-9)
+    monkeypatch.setattr("bnnkit.gradients.gradient._TINY_CONVOLUTIONS", 0)
+    monkeypatch.setattr(costs, "_WORTH_A_WORKER", 1e-12)
+    monkeypatch.setattr(costs, "_WORK_PER_OVERHEAD", 0)
     with threads(2):
         yield
 
@@ -114,7 +113,7 @@ def test_a_net_that_flattens_with_view_runs_channels_last_in_pieces(as_if_large)
         (nn.ReLU(), nn.MaxPool2d(2), nn.Threshold(0.5, 1.0, inplace=True)),
     ],
 )
-def test_the_short_way_back_through_pooling_is_exact(layers, chains):
+def test_pooling_beside_operations_in_place_is_traced(layers, chains):
     net = nn.Sequential(nn.Conv2d(2, 3, 3), *layers, nn.Flatten(), nn.Linear(12, 3)).double()
     x = torch.randn(7, 2, 6, 6)
     assert way_that_equals_the_loop(net, x, chains=chains).startswith("traced")
@@ -230,35 +229,14 @@ def test_bf16_is_refused_for_a_float64_net():
         gradients(bk.lift(net.double()), (x, y), precision="bf16")
 
 
-def test_only_a_long_run_repays_compiling():
-    small_net = Cost(operations=60, products=10**6, bytes=5 * 10**5)
-    assert not compiling.repays_compiling(small_net, 10**4)
-    assert compiling.repays_compiling(small_net, 10**6)
+def test_a_fault_of_our_own_is_raised_and_not_turned_into_a_slow_run(monkeypatch):
+    monkeypatch.setattr(costs.Cost, "pieces", lambda *sizes: 1 // 0)
+    with pytest.raises(ZeroDivisionError):
+        gradients(bk.lift(Images()), (images(), torch.arange(13) % 3))
 
 
-def test_one_compilation_serves_every_net_of_an_architecture():
-    misses = compiling._compile.cache_info().misses
-    x = torch.randn(14, 4)
-    for options in ({"steps": 10**7}, {"compile": True}):
-        net = nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.LayerNorm(5), nn.Linear(5, 3))
-        bnn = bk.lift(net, {"0.*": None, "*": bk.priors.Gaussian()})  # with other fixed weights
-        assert way_that_equals_the_loop(bnn, x, **options) == "compiled"
-    assert compiling._compile.cache_info().misses == misses + 1
-
-
-def _no_compiler(source):
-    raise OSError("no compiler")
-
-
-def _wrong_compiler(source):
-    module = torch.fx.GraphModule({}, source.graph)
-    return lambda *tensors: [1.1 * result for result in module(*tensors)]
-
-
-@pytest.mark.parametrize(
-    ("compiler", "cause"), [(_no_compiler, "no compiler"), (_wrong_compiler, "disagrees")]
-)
-def test_a_run_survives_its_compiler_with_one_note(monkeypatch, caplog, compiler, cause):
-    monkeypatch.setattr(compiling, "_compile", compiler)
-    assert way_that_equals_the_loop(*example("dense", rows=13), compile=True) == "traced"
-    assert [(cause in message) for message in caplog.messages] == [True]
+def test_each_back_end_that_declines_gives_its_reason(caplog):
+    with caplog.at_level(logging.INFO, "bnnkit"):
+        assert way_that_equals_the_loop(*example("dense"), chains=1, compile=True) == "traced"
+    assert "taken whole" in caplog.messages[0]
+    assert "one chain" in caplog.messages[1]

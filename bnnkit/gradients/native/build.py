@@ -14,12 +14,13 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from bnnkit.files import write_atomically
+from bnnkit.gradients.declining import DeclinedError
 
 _FLAGS = "-std=c++17 -O2 -ftree-vectorize -march=native -ffp-contract=fast -fno-math-errno -fPIC"
 _SOURCES = Path(__file__).parent
 
 
-class BuildError(Exception):
+class BuildError(DeclinedError):
     """There is no C++ compiler, or it failed."""
 
 

@@ -89,7 +89,7 @@ class Kernel:
         self._centres = [
             s.loc.expand(s.shape).contiguous() if s.loc.any() else None for s in self._sites
         ]
-        self._workers = workers
+        self._workers, self._takes_steps = workers, False
 
     def add_to(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:
         """As `Gradient.add_to`, for the log-likelihood."""
@@ -111,7 +111,7 @@ class Kernel:
         return torch.tensor(values, dtype=out.dtype, device=out.device)
 
     def describe(self) -> str:
-        return "C++ kernel"
+        return "C++ kernel" if self._takes_steps else "C++ kernel (gradient only)"
 
     def advance(
         self,
@@ -125,6 +125,7 @@ class Kernel:
         seed: int,
     ) -> Tensor:
         """Langevin steps from step `first`. Returns the log-likelihoods as [steps, chains]."""
+        self._takes_steps = True
         x, y = self._checked(rows.x, rows.y, len(rows))
         sites = (_Site * len(self._sites))()
         for place, (site, centre) in enumerate(zip(self._sites, self._centres, strict=True)):

@@ -1,18 +1,18 @@
 """Find out whether a net is a plain stack of dense layers, by watching what it computes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from bnnkit.model.network import Mode, Network
-from bnnkit.model.randomness import host_randomness
+from bnnkit.model.bnn import BNN
+from bnnkit.model.network import Mode
+from bnnkit.model.watcher import Call, Watcher, host_randomness
+from bnnkit.run.context import Run
 
 _RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
-_QUERIES = {"__get__", "size", "dim", "__len__"}  # of shapes and dtypes, never of values
 _ACTIVATIONS = {
     "relu": "leaky_relu",
     "leaky_relu": "leaky_relu",
@@ -29,57 +29,59 @@ class Dense:
     slope: float = 0.0
 
 
-def dense_stack(
-    network: Network, weights: Mapping[str, Tensor], x: Tensor, mode: Mode
-) -> list[Dense] | None:
-    """The layers that each flattened row of `x` goes through, if that is all the net does."""
-    before = host_randomness()
+def dense_layers(run: Run, mode: Mode = "sample") -> list[Dense] | None:
+    """The layers that each flattened row goes through, if that is all the net does.
+
+    The answer depends on the net and the data alone, not on a compiler, a device or a dtype.
+    """
+    x = next(run.batches.in_order()).x
+    if not isinstance(x, Tensor) or (layers := _layers(run.bnn, x, mode)) is None:
+        return None
+    shortest = x[: run.num_rows // run.batches.per_epoch]  # A net may branch on the batch's size.
+    return layers if layers == _layers(run.bnn, shortest, mode) else None
+
+
+def _layers(bnn: BNN, x: Tensor, mode: Mode) -> list[Dense] | None:
     # With gradients on, hooks and functions with a backward pass of their own show themselves.
-    weights = {name: tensor.detach().requires_grad_() for name, tensor in weights.items()}
-    with torch.enable_grad(), _Recorder(weights, x.clone()) as recorder:
-        outputs = network(weights, recorder.latest, mode)
-    is_plain = recorder.is_plain and outputs is recorder.latest and host_randomness() == before
-    # Further dimensions would hold several labels a row, or columns that share their noise.
-    return recorder.layers if is_plain and recorder.layers and outputs.ndim <= 2 else None
+    weights = {name: tensor.requires_grad_() for name, tensor in bnn.net_weights().items()}
+    names = {id(tensor): name for name, tensor in weights.items()}
+    layers: list[Dense] = []
+    latest, is_plain, before = x.clone(), True, host_randomness()
 
-
-class _Recorder(TorchFunctionMode):
-    def __init__(self, weights: Mapping[str, Tensor], x: Tensor) -> None:
-        super().__init__()
-        self.latest = x
-        self.layers: list[Dense] = []
-        self.is_plain = True
-        self._names = {id(tensor): name for name, tensor in weights.items()}
-        self._rows = len(x)
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if name in _QUERIES and not isinstance(result, Tensor):
-            return result
-        is_next = bool(args) and args[0] is self.latest and isinstance(result, Tensor)
-        if is_next and self._record(name.rstrip("_"), args, kwargs or {}, result):
-            self.latest = result
-        else:
-            self.is_plain = False
+    def follow(call: Call) -> Any:
+        nonlocal latest, is_plain
+        result = call.run()
+        if is_plain and not call.is_query(result):
+            is_plain = _continues(call, latest, result) and _extend(layers, call, result, names)
+            latest = result
         return result
 
-    def _record(self, name: str, args: Any, kwargs: Any, result: Tensor) -> bool:
-        if result.shape[:1] != (self._rows,) or result.dtype != self.latest.dtype:
-            return False
-        if not torch.is_grad_enabled():
-            return False
-        if name == "linear" and len(args) == 3 and args[0].ndim == result.ndim == 2:
-            weight, bias = (self._names.get(id(tensor)) for tensor in args[1:])
-            self.layers.append(Dense(weight or "", bias))
-            is_per_unit = bias is not None and args[2].shape == result.shape[1:]
-            return weight is not None and (is_per_unit or args[2] is None)
-        if name in _ACTIVATIONS and self.layers and self.layers[-1].activation == "identity":
-            self.layers[-1].activation = _ACTIVATIONS[name]
-            if name == "leaky_relu":
-                self.layers[-1].slope = kwargs.get("negative_slope", -1.0)
-            return self.layers[-1].slope >= 0
-        is_idle_dropout = name == "dropout" and kwargs.get("training") is False
-        return name in _RESHAPES or is_idle_dropout
+    with torch.enable_grad(), Watcher(follow):
+        outputs = bnn.network(weights, latest, mode)
+    is_plain = is_plain and outputs is latest and host_randomness() == before
+    # Further dimensions would hold several labels a row, or columns that share their noise.
+    return layers if is_plain and layers and outputs.ndim <= 2 else None
+
+
+def _continues(call: Call, latest: Tensor, result: Any) -> bool:
+    """Whether the call takes the last result to another with the same rows and dtype."""
+    if not (call.args and call.args[0] is latest and isinstance(result, Tensor)):
+        return False
+    is_alike = (result.shape[:1], result.dtype) == (latest.shape[:1], latest.dtype)
+    return is_alike and torch.is_grad_enabled()
+
+
+def _extend(layers: list[Dense], call: Call, result: Tensor, names: Mapping[int, str]) -> bool:
+    """Add the call to `layers`. False if a stack has no place for it."""
+    name, args = call.name.rstrip("_"), call.args
+    if name == "linear" and len(args) == 3 and args[0].ndim == result.ndim == 2:
+        weight, bias = (names.get(id(tensor)) for tensor in args[1:])
+        layers.append(Dense(weight or "", bias))
+        is_per_unit = bias is not None and args[2].shape == result.shape[1:]
+        return weight is not None and (is_per_unit or args[2] is None)
+    if name in _ACTIVATIONS and layers and layers[-1].activation == "identity":
+        layers[-1].activation = _ACTIVATIONS[name]
+        if name == "leaky_relu":
+            layers[-1].slope = call.kwargs.get("negative_slope", -1.0)
+        return layers[-1].slope >= 0
+    return name in _RESHAPES or (name == "dropout" and call.kwargs.get("training") is False)

@@ -10,24 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from bnnkit.gradients.declining import DeclinedError, UntraceableError, unless_unsupported
 from bnnkit.gradients.traced.costs import Cost
-from bnnkit.model.randomness import host_randomness
+from bnnkit.model.watcher import Call, Watcher, host_randomness, tensors_in
 
 aten = torch.ops.aten
 
 _READS_VALUES = "Python reads a tensor's value, as in a branch"
-
-
-class UntraceableError(Exception):
-    """A replay would not do what the function does."""
-
-
-class TooLongError(UntraceableError):
-    """Recording would take more time than it saves."""
 
 
 class Geometry(NamedTuple):
@@ -35,7 +27,6 @@ class Geometry(NamedTuple):
     strides: tuple[int, ...]
     offset: int
     dtype: torch.dtype
-    device: torch.device
 
 
 @dataclass
@@ -55,7 +46,7 @@ def record(
 ) -> Recording:
     """Record `function(*arguments)`, or refuse if another call might run other operations."""
     recorder, before = _Recorder(arguments, most_operations), host_randomness()
-    with _NoReading(), recorder:
+    with unless_unsupported(), Watcher(_refuse_reading), recorder:
         results = function(*arguments)
     if host_randomness() != before:
         raise UntraceableError("the net draws random numbers outside torch")
@@ -68,13 +59,11 @@ def draws_randomly(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-class _NoReading(TorchFunctionMode):
+def _refuse_reading(call: Call) -> Any:
     """These methods read values without passing the dispatcher."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", None) in ("tolist", "numpy", "__array__", "__dlpack__"):
-            raise UntraceableError(_READS_VALUES)
-        return func(*args, **kwargs or {})
+    if call.name in ("tolist", "numpy", "__array__", "__dlpack__"):
+        raise UntraceableError(_READS_VALUES)
+    return call.run()
 
 
 class _Recorder(TorchDispatchMode):
@@ -102,10 +91,12 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, kwargs = self.recording, kwargs or {}
         if recording.cost.operations > self._most_operations:
-            raise TooLongError("tracing so many operations would not repay")
+            raise DeclinedError("tracing so many operations would not repay")
         if func is aten._cudnn_rnn_flatten_weight.default:  # A replay's weights would go stale.
             raise UntraceableError("cuDNN moves the weights of recurrent layers")
-        sources = _tensors([args, list(kwargs.values())])
+        if kwargs.get("generator") is not None:
+            raise UntraceableError("the net has a random generator of its own")
+        sources = tensors_in((args, kwargs))
         nodes: Any = fx.node.map_aggregate((args, kwargs), self.node_of)
         owners = {_memory(tensor): self._nodes[tensor].meta["owner"] for tensor in sources}
         varies = any(self._nodes[tensor] in self._varying for tensor in sources)
@@ -115,7 +106,7 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if varies and _depends_on_values(func, sources, result):
             raise UntraceableError(_READS_VALUES)
-        if not (made := _tensors([result])) and not func._schema.is_mutable:
+        if not (made := tensors_in(result)) and not func._schema.is_mutable:
             return result
         if torch.Tag.inplace_view in func.tags:
             func = _out_of_place(func)
@@ -141,12 +132,9 @@ class _Recorder(TorchDispatchMode):
         if isinstance(value, Tensor):
             self._nodes[value] = node
             node.meta["owner"] = owners.get(_memory(value), node)
+            offset = int(value.storage_offset())
             node.meta["geometry"] = Geometry(
-                tuple(value.shape),
-                value.stride(),
-                int(value.storage_offset()),
-                value.dtype,
-                value.device,
+                tuple(value.shape), value.stride(), offset, value.dtype
             )
         elif isinstance(value, list | tuple):
             for index, part in enumerate(value):
@@ -158,18 +146,8 @@ class _Recorder(TorchDispatchMode):
         """Attention kernels count as random even without dropout, so the generator is asked."""
         if not draws_randomly(node):
             return False
-        is_global = node.kwargs.get("generator") is None and all(t.is_cpu for t in made)
-        return not is_global or not torch.equal(self._random_state, torch.get_rng_state())
-
-
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _tensors(value)
-    return found
+        on_cpu = all(tensor.is_cpu for tensor in made)
+        return not on_cpu or not torch.equal(self._random_state, torch.get_rng_state())
 
 
 def _memory(tensor: Tensor) -> int:
@@ -181,7 +159,7 @@ def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Ten
         return []
     slots = func._schema.arguments
     given = dict(zip((slot.name for slot in slots), args, strict=False)) | kwargs
-    return _tensors([given.get(s.name) for s in slots if s.alias_info and s.alias_info.is_write])
+    return tensors_in([given.get(s.name) for s in slots if s.alias_info and s.alias_info.is_write])
 
 
 def _depends_on_values(func: Any, sources: list[Tensor], result: Any) -> bool:

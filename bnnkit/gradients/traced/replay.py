@@ -1,7 +1,6 @@
 """Turn a recording into a plain function that needs neither autograd nor vmap."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from bnnkit.gradients.traced.pooling import shorten_unpooling
-from bnnkit.gradients.traced.recorder import UntraceableError, draws_randomly, record
+from bnnkit.gradients.declining import UntraceableError
+from bnnkit.gradients.traced.recorder import draws_randomly, record
 
 aten = torch.ops.aten
 
@@ -22,9 +21,6 @@ class Trace:
 
     `buffers` are only ever updated in place, so their views are taken once, as is all that
     follows from constants alone. A replay changes neither the buffers nor the inputs.
-
-    Attributes:
-        graph: The rest, as a function of `held(buffers)` and the inputs.
     """
 
     def __init__(
@@ -32,13 +28,12 @@ class Trace:
         function: Replay,
         buffers: Sequence[Tensor],
         inputs: Sequence[Tensor],
-        most_operations: float = math.inf,
+        most_operations: float,
     ) -> None:
         recording = record(
             function, [*buffers, *(tensor.clone() for tensor in inputs)], most_operations
         )
         self.cost, self.is_random = recording.cost, recording.is_random
-        self._overwritten = recording.overwritten
         self._buffers = recording.arguments[: len(buffers)]
         self._constants = {node: value.detach() for node, value in recording.constants.items()}
         if not recording.overwritten.isdisjoint([*recording.arguments, *self._constants]):
@@ -48,34 +43,16 @@ class Trace:
         self._once = self._hoistable(recording.graph, recording.overwritten)
         self._held = [n for n in self._once if any(user not in self._once for user in n.users)]
         self._held = [n for n in self._held if "geometry" in n.meta]
-        self._inputs = recording.arguments[len(buffers) :]
-        self.graph = self._remainder(recording.graph)
+        self._forward = _as_function(self._remainder(recording.graph, recording.arguments))
 
-    def held(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+    def bind(self, buffers: Sequence[Tensor]) -> Replay:
+        """A function of the inputs. Any number of threads may call it at once."""
         known: dict[fx.Node, Any] = dict(zip(self._buffers, buffers, strict=True)) | self._constants
         for node in self._once:
             if node not in known:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
                 known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        return [known[node] for node in self._held]
-
-    def bind(self, buffers: Sequence[Tensor]) -> Replay:
-        """A function of the inputs. Any number of threads may call it at once."""
-        return functools.partial(self._forward, *self.held(buffers))
-
-    @functools.cached_property
-    def _forward(self) -> Replay:
-        graph = fx.Graph()
-        graph.output(graph.graph_copy(self.graph, {}))
-        _merge_views(graph)
-        graph.eliminate_dead_code()
-        shorten_unpooling(graph, self._overwritten)
-        _reuse_memory(graph)
-        _call_directly(graph)
-        code = graph.python_code("self")
-        scope = dict(code.globals)
-        exec(code.src, scope)  # as GraphModule does, which also keeps each source for ever
-        return functools.partial(scope["forward"], None)
+        return functools.partial(self._forward, None, *(known[node] for node in self._held))
 
     def _hoistable(self, graph: fx.Graph, overwritten: set[fx.Node]) -> dict[fx.Node, None]:
         """The nodes that need computing only once, in order."""
@@ -95,15 +72,27 @@ class Trace:
                 once[node] = None
         return once
 
-    def _remainder(self, whole: fx.Graph) -> fx.Graph:
+    def _remainder(self, whole: fx.Graph, arguments: list[fx.Node]) -> fx.Graph:
+        """The other nodes, as a function of those that are held and of the inputs."""
         graph, twins = fx.Graph(), {}
-        for index, node in enumerate([*self._held, *self._inputs]):
+        for index, node in enumerate([*self._held, *arguments[len(self._buffers) :]]):
             twins[node] = graph.placeholder(f"given{index}")
             twins[node].meta = dict(node.meta)
         for node in whole.nodes:
             if node.op != "placeholder" and node not in self._once:
                 twins[node] = graph.node_copy(node, twins.__getitem__)
         return graph
+
+
+def _as_function(graph: fx.Graph) -> Replay:
+    _merge_views(graph)
+    graph.eliminate_dead_code()
+    _reuse_memory(graph)
+    _call_directly(graph)
+    code = graph.python_code("self")
+    scope = dict(code.globals)
+    exec(code.src, scope)  # as GraphModule does, which also keeps each source for ever
+    return scope["forward"]
 
 
 def _drop_copies(graph: fx.Graph, overwritten: set[fx.Node]) -> None:
