@@ -23,10 +23,11 @@ def likelihood_gradient(run: Run, position: Tensor, mode: Mode, steps: int) -> K
     def objective(weights: dict[str, Tensor], batch: Batch) -> Tensor:
         return run.bnn.log_likelihood(weights, batch[0], batch[1], mode)
 
-    return first_path(
+    path: Kernel | Gradient = first_path(
         lambda: native_kernel(run, position, mode, steps),
         lambda: Gradient(objective, run.layout, position, run, steps=steps, row_parts=2),
     )
+    return path
 
 
 class JointGradient:

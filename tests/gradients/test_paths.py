@@ -11,7 +11,7 @@ from torch import nn
 
 import bnnkit as bk
 from bnnkit.gradients.gradient import Gradient
-from bnnkit.gradients.traced import costs
+from bnnkit.gradients.traced import recorder
 from bnnkit.run.context import start_run
 from bnnkit.runtime import threads
 from tests.architectures import ARCHITECTURES, example
@@ -23,13 +23,13 @@ mixes_rows_on_purpose = pytest.mark.filterwarnings("ignore:In eval mode")
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Small nets get the pieces and workers of large ones."""
-    monkeypatch.setattr(costs, "_CACHE_BYTES", 1)
-    monkeypatch.setattr(costs, "_FEWEST_ROWS", 2)
-    monkeypatch.setattr(costs, "_SHORTEST_PIECE", 1e-12)
-    monkeypatch.setattr(costs, "_BYTES_PER_WEIGHT_BYTE", 1e-9)
+    monkeypatch.setattr(recorder, "_CACHE_BYTES", 1)
+    monkeypatch.setattr(recorder, "_FEWEST_ROWS", 2)
+    monkeypatch.setattr(recorder, "_SHORTEST_PIECE", 1e-12)
+    monkeypatch.setattr(recorder, "_BYTES_PER_WEIGHT_BYTE", 1e-9)
     monkeypatch.setattr("bnnkit.gradients.gradient._TINY_CONVOLUTIONS", 0)
-    monkeypatch.setattr(costs, "_WORTH_A_WORKER", 1e-12)
-    monkeypatch.setattr(costs, "_WORK_PER_OVERHEAD", 0)
+    monkeypatch.setattr(recorder, "_WORTH_A_WORKER", 1e-12)
+    monkeypatch.setattr(recorder, "_WORK_PER_OVERHEAD", 0)
     with threads(2):
         yield
 
@@ -230,7 +230,7 @@ def test_bf16_is_refused_for_a_float64_net():
 
 
 def test_a_fault_of_our_own_is_raised_and_not_turned_into_a_slow_run(monkeypatch):
-    monkeypatch.setattr(costs.Cost, "pieces", lambda *sizes: 1 // 0)
+    monkeypatch.setattr(recorder.Cost, "pieces", lambda *sizes: 1 // 0)
     with pytest.raises(ZeroDivisionError):
         gradients(bk.lift(Images()), (images(), torch.arange(13) % 3))
 
