@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnnkit.diagnostics.dynamics import Dynamics
+from bnnkit.diagnostics.dynamics import Dynamics, Settling
 from bnnkit.diagnostics.mixing import MIN_DRAWS, Mixing
-from bnnkit.diagnostics.settling import Settling
 from bnnkit.diagnostics.temperature import OVERALL, Temperatures
 from bnnkit.diagnostics.verdict import LOWER_LR, RAISE_LR, Diagnostics, Finding, Status
 

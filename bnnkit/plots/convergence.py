@@ -8,8 +8,8 @@ from matplotlib.ticker import MaxNLocator
 from scipy import stats
 
 from bnnkit.checks import check_choice, listed
+from bnnkit.diagnostics.dynamics import TOLERANCE
 from bnnkit.diagnostics.mixing import MIN_DRAWS_FOR_ARVIZ, Mixing
-from bnnkit.diagnostics.settling import TOLERANCE
 from bnnkit.diagnostics.temperature import OVERALL
 from bnnkit.diagnostics.verdict import LOW_ESS, Diagnostics
 from bnnkit.plots.style import (

@@ -1,6 +1,7 @@
-"""The public face of stochastic variational inference."""
+"""Stochastic variational inference: the call, and the optimiser that it uses by default."""
 
 import dataclasses
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from bnnkit.checks import check_count, check_fraction, check_positive
 from bnnkit.data.batches import Augment
 from bnnkit.files import PathLike
-from bnnkit.gradients.ascent import Adam, Ascent, Optimiser
+from bnnkit.gradients.ascent import Adam, Ascent, Optimiser, zero_negligible
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.memory import require_memory
@@ -21,13 +22,17 @@ from bnnkit.run.progress import Progress
 from bnnkit.runtime import Device
 from bnnkit.schedules import Constant, Cyclical, Schedule, check_schedule
 from bnnkit.variational.elbo import Annealing, Elbo
-from bnnkit.variational.optimiser import BETAS, RelativeAdam
 from bnnkit.variational.posterior import VariationalFit
 from bnnkit.variational.records import KeptGuides, TraceRecorder
 
 _STEPS_PER_CYCLE = 2000
 _MOST_AVERAGED_STEPS = 300
 _WORKING_COPIES = 10  # of the parameters: gradient, Adam's moments, step sizes and temporaries
+BETAS = (0.9, 0.99)  # Gradients fall by orders of magnitude early on, so the memory is short.
+
+_SPREAD_LR = 0.02  # of log σ and V, where the means have the family's own
+_STEPS_PER_MEASURE = 50
+_EARLY_STEPS = 600
 
 
 def svi(
@@ -178,3 +183,59 @@ def _averaged_steps(schedule: Schedule, steps: int) -> range:
     """A constant step never settles, so its guide is the average over the last steps."""
     count = min(_MOST_AVERAGED_STEPS, steps // 10) if isinstance(schedule, Constant) else 0
     return range(steps - count, steps)
+
+
+@dataclass
+class RelativeAdam:
+    """The step of a mean or of V is lr times the size of its tensor, so that lr has no units.
+
+    The size is the spread of a fresh start or, once that is more, the tensor's root mean square
+    about its prior's centre. So weights that must grow a thousandfold get there.
+    """
+
+    position: Tensor
+    family: InitVar[Family]
+    count: int = 0
+    sizes: Tensor = field(init=False)
+    adam: Adam = field(init=False)
+
+    def __post_init__(self, family: Family) -> None:
+        position, slower = self.position, _SPREAD_LR / family.training.mean_lr
+        self.sizes = torch.full_like(position, slower)
+        self.adam = Adam(torch.zeros_like(position), BETAS)
+        values, sizes = family.by_latent(position), family.by_latent(self.sizes)
+        self._tensors: list[tuple[Tensor, Tensor, Tensor | float, float, float]] = [
+            (values["loc", site.name], sizes["loc", site.name], site.loc, site.start_std, 1.0)
+            for site in family.points + family.gaussians
+        ]
+        self._tensors += [
+            (values[key], sizes[key], 0.0, _least_size_of_cov_factor(family), slower)
+            for key in values
+            if key[0] == "cov_factor"
+        ]
+
+    def step(self, gradient: Tensor, lr: float) -> None:
+        if self.count % _STEPS_PER_MEASURE == 0:
+            self._measure()
+            if 0 < self.count <= _EARLY_STEPS:
+                # On unscaled targets, the memory of the first gradients would freeze the weights.
+                self.adam = Adam(self.adam.position, BETAS)
+        self.count += 1
+        self.adam.position.zero_()
+        self.adam.step(gradient, lr)
+        self.position.addcmul_(self.adam.position, self.sizes)
+
+    def drop_negligible(self) -> None:
+        self.adam.drop_negligible()
+        zero_negligible(self.position)
+
+    def _measure(self) -> None:
+        for value, size, centre, least, pace in self._tensors:
+            squares = (value - centre).square_().reshape(len(value), -1)
+            spread = squares.mean(1).sqrt_().clamp_(min=least).mul_(pace)
+            size.copy_(spread.view(-1, *[1] * (value.ndim - 1)))
+
+
+def _least_size_of_cov_factor(family: Family) -> float:
+    """The jitter of each entry of V adds variance, so many entries must move slowly."""
+    return min(1.0, max(0.1, 20 / (family.size * family.rank) ** 0.5))

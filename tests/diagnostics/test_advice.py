@@ -8,9 +8,8 @@ import pytest
 
 from bnnkit.diagnostics.assess import _CONSTANT, _CYCLICAL
 from bnnkit.diagnostics.causes import with_causes
-from bnnkit.diagnostics.dynamics import Dynamics
+from bnnkit.diagnostics.dynamics import Dynamics, Settling
 from bnnkit.diagnostics.mixing import Quantities, measure_mixing
-from bnnkit.diagnostics.settling import Settling
 from bnnkit.diagnostics.temperature import measure_temperatures
 from bnnkit.diagnostics.verdict import Status, judge
 

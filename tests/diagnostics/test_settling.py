@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bnnkit.diagnostics.settling import measure_settling
+from bnnkit.diagnostics.dynamics import measure_settling
 
 DIGITS = np.array([-7.8, -9.3, -9.0, -6.9, -5.2, -3.6, -2.1, -1.0, -0.33, -0.05])
 LR = (1 + np.cos(np.pi * (np.arange(1000) + 0.5) / 1000)) / 2
