@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from bnnkit.baselines.moments import Moments, SnapshotGaussian
 from bnnkit.baselines.swag_posterior import SWAG, check_rank, check_spread, finish, make_room
-from bnnkit.baselines.trainer import OptimizerName, Recipe, Trainer, default_epochs
+from bnnkit.baselines.training import OptimizerName, Recipe, Trainer, default_epochs
 from bnnkit.checks import check_count, listed
 from bnnkit.data.arrays import check_finite
 from bnnkit.data.batches import Augment

@@ -10,8 +10,7 @@ from torch import Tensor
 from bnnkit.checks import listed
 from bnnkit.diagnostics.causes import with_causes
 from bnnkit.diagnostics.dynamics import RECORDS, measure_dynamics
-from bnnkit.diagnostics.mixing import GLOBALS, measure_mixing
-from bnnkit.diagnostics.probes import probe_quantities
+from bnnkit.diagnostics.mixing import GLOBALS, measure_mixing, probe_quantities
 from bnnkit.diagnostics.temperature import TOLERANCES, Temperatures, measure_temperatures
 from bnnkit.diagnostics.verdict import (
     LOWER_LR,

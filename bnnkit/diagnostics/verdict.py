@@ -13,7 +13,7 @@ from bnnkit.checks import listed
 from bnnkit.diagnostics.dynamics import Dynamics
 from bnnkit.diagnostics.mixing import GLOBALS, MIN_DRAWS, Mixing
 from bnnkit.diagnostics.temperature import OVERALL, Temperatures
-from bnnkit.variational.records import ElboTrace
+from bnnkit.variational.elbo import ElboTrace
 
 LOW_ESS = 100
 RAISE_LR, LOWER_LR = "raise lr", "lower lr"

@@ -15,7 +15,7 @@ from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.laplace.posterior import Laplace
 from bnnkit.posterior.base import Posterior
 from bnnkit.report.figures import Scored
-from bnnkit.variational.records import ElboTrace
+from bnnkit.variational.elbo import ElboTrace
 
 _PACKAGES = ("bnnkit", "torch", "pyro-ppl", "arviz", "numpy")
 

@@ -21,9 +21,8 @@ from bnnkit.run.driver import drive
 from bnnkit.run.progress import Progress
 from bnnkit.runtime import Device
 from bnnkit.schedules import Constant, Cyclical, Schedule, check_schedule
-from bnnkit.variational.elbo import Annealing, Elbo
+from bnnkit.variational.elbo import Annealing, Elbo, KeptGuides, TraceRecorder
 from bnnkit.variational.posterior import VariationalFit
-from bnnkit.variational.records import KeptGuides, TraceRecorder
 
 _STEPS_PER_CYCLE = 2000
 _MOST_AVERAGED_STEPS = 300

@@ -22,7 +22,7 @@ from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
 from bnnkit.schedules import to_record
 from bnnkit.storage.model_record import restore_value
-from bnnkit.variational.records import ElboTrace
+from bnnkit.variational.elbo import ElboTrace
 
 _FEWEST_TO_PREDICT = 30
 _SINGLE_FIT = (

@@ -13,9 +13,9 @@ SHORT_DEFAULTS = {
     "bnnkit.mcmc.defaults._FEWEST_EPOCHS": 1,
     "bnnkit.mcmc.defaults._WINDOWS": (5, 5, 10, 10),
     "bnnkit.variational.fitting._STEPS_PER_CYCLE": 6,
-    "bnnkit.baselines.trainer._FEWEST_STEPS": 60,
-    "bnnkit.diagnostics.probes.MOST_ROWS": 10,
-    "bnnkit.diagnostics.probes.MOST_PROBES": 20,
+    "bnnkit.baselines.training._FEWEST_STEPS": 60,
+    "bnnkit.diagnostics.mixing.MOST_ROWS": 10,
+    "bnnkit.diagnostics.mixing.MOST_PROBES": 20,
     "bnnkit.nets.cnn": functools.partial(bk.nets.cnn, channels=2),
     "loky.cpu_count": lambda: 1,  # Other processes would not see these patches.
 }

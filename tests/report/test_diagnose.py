@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import bnnkit as bk
-from bnnkit.diagnostics.probes import MOST_PROBES
+from bnnkit.diagnostics.mixing import MOST_PROBES
 
 GLOBALS = ["log_likelihood", "log_prior", "potential"]
 
