@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from bnnkit import metrics
 from bnnkit.data.labels import real_targets, warn_if_reordered
 from bnnkit.metrics.classification import auroc
@@ -23,50 +21,41 @@ def evaluate(prediction: Prediction, y: object, ood: Prediction | None = None) -
     Examples:
         >>> bk.evaluate(samples.predict(x_test), y_test, ood=samples.predict(x_other))
     """
-    _check_prediction(prediction, "prediction")
-    if ood is not None:
-        _check_prediction(ood, "ood")
-        if ood.task != prediction.task:
+    given = {"prediction": prediction} | ({} if ood is None else {"ood": ood})
+    for name, value in given.items():
+        if not isinstance(value, Prediction):
+            raise TypeError(
+                f"{name} must be a Prediction, as from posterior.predict(x), got "
+                f"{type(value).__name__}. bk.metrics scores plain arrays."
+            )
+        if value.task != prediction.task:
             raise ValueError(
-                f"prediction is for {prediction.task} and ood is for {ood.task}. "
+                f"prediction is for {prediction.task} and ood is for {value.task}. "
                 "Make both with the same posterior."
             )
-    is_classes = prediction.task == "classification"
-    scores = _class_scores(prediction, y) if is_classes else _regression_scores(prediction, y)
-    if ood is not None and is_classes:
-        scores["ood_auroc"] = metrics.ood_auroc(prediction, ood)
-    elif ood is not None:
-        scores["ood_auroc"] = auroc(_log_spread(prediction), _log_spread(ood))
-    return scores
+    score = _class_scores if prediction.task == "classification" else _regression_scores
+    return score(prediction, y, ood)
 
 
-def _class_scores(prediction: Any, y: object) -> dict[str, float]:
+def _class_scores(prediction: Any, y: object, ood: Prediction | None) -> dict[str, float]:
     scorers = (metrics.accuracy, metrics.nll, metrics.brier, metrics.ece, metrics.classwise_ece)
     truth = true_classes(prediction, y)
     plain = ClassProbabilities(prediction.probs, prediction.log_probs)
-    return {scorer.__name__: scorer(plain, truth) for scorer in scorers}
+    scores = {scorer.__name__: scorer(plain, truth) for scorer in scorers}
+    return scores if ood is None else scores | {"ood_auroc": metrics.ood_auroc(prediction, ood)}
 
 
-def _regression_scores(prediction: Prediction, y: object) -> dict[str, float]:
+def _regression_scores(prediction: Any, y: object, ood: Prediction | None) -> dict[str, float]:
     warn_if_reordered(prediction.index, y)
     mixture = prediction.mixture
     targets = real_targets(y, mixture.shape, prediction.columns)
-    return {
+    scores = {
         "rmse": metrics.rmse(mixture.mean(), targets),
         "nll": float(-mixture.log_density(targets).mean()),
         "coverage": float(mixture.covers(targets, 0.9).double().mean()),
         "crps": float(mixture.crps(targets).mean()),
     }
-
-
-def _log_spread(prediction: Prediction) -> Tensor:
-    """Ranks rows like the entropy of Gaussians with the predictive standard deviations."""
-    return prediction.std.double().log().reshape(len(prediction), -1).mean(1)
-
-
-def _check_prediction(value: object, name: str) -> None:
-    if not isinstance(value, Prediction):
-        raise TypeError(
-            f"{name} must be a Prediction, as from posterior.predict(x), got "
-            f"{type(value).__name__}. bk.metrics scores plain arrays."
-        )
+    if ood is not None:  # This ranks rows like the entropy of Gaussians with the predictive sds.
+        spreads = (p.std.double().log().reshape(len(p), -1).mean(1) for p in (prediction, ood))
+        scores["ood_auroc"] = auroc(*spreads)
+    return scores
