@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from bnnkit import priors
-from bnnkit.gradients.joint import PriorGradient
-from bnnkit.gradients.scales import ScaleTransform
+from bnnkit.gradients.joint import PriorGradient, ScaleTransform
 from bnnkit.layout import Layout
 from bnnkit.model.scales import log_prior
 from bnnkit.model.site import Site

@@ -87,7 +87,6 @@ class Trace:
 def _as_function(graph: fx.Graph) -> Replay:
     _merge_views(graph)
     graph.eliminate_dead_code()
-    _reuse_memory(graph)
     _call_directly(graph)
     code = graph.python_code("self")
     scope = dict(code.globals)
@@ -126,28 +125,6 @@ def _merge_views(graph: fx.Graph) -> None:
             node.args, node.kwargs = (origin, new.shape, new.strides), {}
 
 
-def _reuse_memory(graph: fx.Graph) -> None:
-    """Let an operation overwrite its first argument, if nothing reads that memory afterwards."""
-    owners: dict[fx.Node, fx.Node] = {}
-    last_reader: dict[Any, fx.Node] = {}
-    for node in graph.nodes:
-        owners[node] = node.meta.get("owner", node)
-        last_reader |= dict.fromkeys((owners[n] for n in node.all_input_nodes), node)
-    given = {owners[node] for node in graph.find_nodes(op="placeholder")}
-    for node in graph.nodes:
-        if node.target not in _IN_PLACE:
-            continue
-        first, *others = node.all_input_nodes
-        owner, geometry = owners[first], node.meta["geometry"]
-        is_free = last_reader[owner] is node and owner not in given
-        if not is_free or first is not node.args[0] or first.meta["geometry"] != geometry:
-            continue
-        if all(owners[other] is not owner for other in others):
-            node.target = _IN_PLACE[node.target]
-            if node.target is aten.threshold_backward.grad_input:
-                node.kwargs = {"grad_input": first}
-
-
 def _call_directly(graph: fx.Graph) -> None:
     """Torch's own Python functions are dispatched about twice as fast as `torch.ops`."""
     for node in graph.nodes:
@@ -164,13 +141,6 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_IN_PLACE = {
-    aten.relu.default: aten.relu_.default,
-    aten.tanh.default: aten.tanh_.default,
-    aten.add.Tensor: aten.add_.Tensor,
-    aten.mul.Tensor: aten.mul_.Tensor,
-    aten.threshold_backward.default: aten.threshold_backward.grad_input,
-}
 _VIEWS = _names(
     "view _unsafe_view t transpose permute expand squeeze unsqueeze detach alias select slice"
 )
