@@ -1,9 +1,9 @@
 """Settings that follow from the size of the problem, before anything is measured."""
 
-import dataclasses
+import torch
 
-from bnnkit.mcmc.integrator import runs_in_kernel
-from bnnkit.model.bnn import NOISE
+from bnnkit.gradients.native.kernel import knows_likelihood, knows_steps
+from bnnkit.gradients.native.recognition import dense_layers
 from bnnkit.run.context import Run
 from bnnkit.schedules import Constant, Cyclical, Schedule
 
@@ -16,21 +16,24 @@ _FEWEST_EPOCHS = 5
 # the posterior narrows as it falls. A unit's activation costs about as much as 20 weights.
 _CYCLE_WORK, _CYCLE_WORK_WITH_NOISE, _WORK_PER_UNIT = 2e9, 9e9, 20
 _WEIGHTS_FOR_SPARSE_REFRESH = 20_000  # From here, drawing noise is a real share of a step.
-_WINDOWS = (5, 5, 10, 10, 20, 20, 40, 40, 80, 80, 160, 160)
 
 
 def default_schedule(run: Run) -> Cyclical:
-    """Enough cycles for a verdict, each as long as a short wait allows."""
+    """Enough cycles for a verdict, each as long as a short wait allows.
+
+    It follows from the model and the data alone, so that a run means the same on every machine.
+    """
     steps = _FEWEST_STEPS
-    if runs_in_kernel(run):
+    is_suited = run.bnn.dtype == torch.float32 and knows_likelihood(run.bnn) and knows_steps(run)
+    if is_suited and dense_layers(run):
         units = sum(shape[0] for shape in run.layout.shapes.values() if len(shape) == 2)
         work = max(64, run.batches.batch_size) * (run.layout.size + _WORK_PER_UNIT * units)
-        affordable = (_CYCLE_WORK_WITH_NOISE if NOISE in run.bnn.sites else _CYCLE_WORK) / work
+        affordable = (_CYCLE_WORK_WITH_NOISE if run.bnn.likelihood_sites else _CYCLE_WORK) / work
         steps = max(steps, int(min(affordable, _STEPS_PER_WEIGHT * run.layout.size, _MOST_STEPS)))
     epochs = -(-steps // run.batches.per_epoch)
     if epochs < _FEWEST_EPOCHS:
         return Cyclical(24, _FEWEST_EPOCHS)
-    return Cyclical(25, epochs, burn_in=5) if NOISE in run.bnn.sites else Cyclical(30, epochs)
+    return Cyclical(25, epochs, burn_in=5) if run.bnn.likelihood_sites else Cyclical(30, epochs)
 
 
 def default_momentum(schedule: Schedule, per_epoch: int) -> float:
@@ -45,22 +48,3 @@ def default_refresh(weights: int, momentum: float) -> int:
     if weights < _WEIGHTS_FOR_SPARSE_REFRESH:
         return 1
     return max(1, min(16, int(0.2 / (1 - momentum))))
-
-
-def warm_up_windows(total_steps: int) -> list[int]:
-    """Lengths of the stretches between tunings: short at first, while the chains fall fastest."""
-    windows = list(_WINDOWS)
-    while len(windows) > 4 and sum(windows) > total_steps / 2:
-        windows.pop()
-    return windows
-
-
-def exposure(schedule: Schedule, per_epoch: int, momentum: float) -> float:
-    """The share of the largest lr that still acts on a draw, as heat fades by momentum² a step."""
-    if isinstance(schedule, Constant):
-        return 1.0
-    lingering, at_draws = 1.0, 0.0
-    for step in dataclasses.replace(schedule, cycles=1, burn_in=0).steps(per_epoch):
-        lingering += (1 - momentum**2) * (step.lr_factor - lingering)
-        at_draws += lingering * step.keep
-    return at_draws / schedule.draws

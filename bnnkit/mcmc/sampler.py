@@ -11,7 +11,10 @@ from bnnkit.data.batches import Augment
 from bnnkit.files import PathLike
 from bnnkit.gradients.joint import JointGradient
 from bnnkit.mcmc import defaults
-from bnnkit.mcmc.chains import Chains, Plan
+from bnnkit.mcmc.chains import Chains
+from bnnkit.mcmc.samplers.base import Plan, Sampler
+from bnnkit.mcmc.samplers.langevin import Langevin
+from bnnkit.mcmc.target import Target
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
@@ -27,6 +30,7 @@ def sgmcmc(
     data: Any,
     *,
     chains: int = 4,
+    sampler: str | type[Sampler] = "auto",
     temperature: float = 1.0,
     schedule: Schedule | None = None,
     cycles: int | None = None,
@@ -53,6 +57,7 @@ def sgmcmc(
     Args:
         data: (x, y) as tensors, arrays or pandas objects; a Dataset; or a DataLoader.
         chains: Independent chains, each with its own start and order of rows.
+        sampler: "auto", "langevin", or a `Sampler` class of your own.
         schedule: `bk.schedules.Cyclical` or `Constant`.
         cycles: Replaces the schedule's number of cycles, and keeps its burn-in.
         lr: The largest step, in the units of SGD on the mean loss per row.
@@ -84,6 +89,9 @@ def sgmcmc(
     momentum = None if momentum is None else check_fraction("momentum", momentum)
     refresh = None if refresh is None else check_count("refresh", refresh)
     check_choice("metropolis", metropolis, (True, False))
+    if not (isinstance(sampler, type) and issubclass(sampler, Sampler)):
+        check_choice("sampler", sampler, ("auto", "langevin"))
+    kind = Langevin if isinstance(sampler, str) else sampler
     batch_size = None if metropolis and batch_size == "auto" else batch_size
     shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
     bnn = with_names_of(bnn, init)
@@ -91,7 +99,7 @@ def sgmcmc(
         run, chosen = driver.run, driver.checkpoint.default
         per_epoch = run.batches.per_epoch
         schedule = driver.schedule(schedule, defaults.default_schedule(run), cycles)
-        steps, total = schedule.steps(per_epoch), schedule.total_epochs * per_epoch
+        total = schedule.total_epochs * per_epoch
         if momentum is None:
             momentum = chosen("momentum", defaults.default_momentum(schedule, per_epoch))
         refresh = refresh or chosen("refresh", defaults.default_refresh(run.layout.size, momentum))
@@ -99,39 +107,22 @@ def sgmcmc(
         position = starting_points(run, init, chains)
         if isinstance(init, str):
             fit_noise(run, position)
-        position = run.with_gains(position, -1)
-        driver.begin({"chains": chains, **vars(plan), "init": describe_init(init)}, position)
+        position = run.position_of(position)
+        name = kind.__name__.lower()
+        options = {"chains": chains, **vars(plan), "init": describe_init(init)}
+        driver.begin(
+            options | ({} if kind is Langevin else {"sampler": name}), position, sampler=name
+        )
         gradient = JointGradient(run, position, steps=total)
-        runner = Chains(run, position, gradient, plan)
+        runner = Chains(kind(Target(run, position, gradient, temperature), plan))
         driver.track(runner.store, gradient.likelihood.describe)
-        windows = defaults.warm_up_windows(total) if lr is None else []
+        result = partial(runner.samples, driver.whole.bnn)
         samples = driver.complete(
-            f"Sampling {chains} chains",
-            total + sum(windows),
-            lambda progress: runner.advance(windows, steps, driver.checkpoint, progress._bar),
-            partial(_samples, driver.whole, runner, schedule),
+            f"Sampling {chains} chains", runner.total_steps, runner.advance, result
         )
         if not samples.interrupted:
-            warn_of_unscaled_targets(run, run.with_gains(position)[0])
+            warn_of_unscaled_targets(run, run.weights_at(position)[0])
         return samples
-
-
-def _samples(
-    run: Run, runner: Chains, schedule: Schedule, settings: dict[str, Any]
-) -> Samples | None:
-    if not runner.draws:
-        return None
-    runner.store.count = runner.draws
-    settings["mass"] = dict(zip(run.bnn.sites, runner.mass.tolist(), strict=True))
-    return Samples.of_run(
-        run.bnn,
-        runner.store.weights(),
-        "SG-MCMC",
-        settings | {"lr": settings["lr"] or runner.lr, "retries": runner.retries},
-        stats=runner.recorder.stats(runner.draws) | runner.step_stats,
-        statistics=runner.store.statistics(),
-        draws_per_cycle=schedule.draws_per_cycle,
-    )
 
 
 def _masses(run: Run, mass: Mapping[str, float] | float | None) -> Tensor | None:

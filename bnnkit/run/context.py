@@ -98,8 +98,6 @@ class Run:
             return position
         return self.layout.flatten(apply_scales(self.bnn.sites, self.layout.views(position), power))
 
-    with_gains = weights_at
-
     def position_of(self, weights: Tensor) -> Tensor:
         return self.weights_at(weights, -1)
 

@@ -48,6 +48,9 @@ class Watch:
             raise self.error(chain, f"its {self._what} is not finite", first + offset)
         self.require(position.sum(-1).isfinite(), "its weights are not finite")
 
+    def rewind(self, steps: int) -> None:
+        self.step -= steps
+
     def require(self, healthy: Tensor, problem: str) -> None:
         if not healthy.all():
             raise self.error(int((~healthy).nonzero()[0]), problem, max(self.step - 1, 0))

@@ -16,7 +16,7 @@ def run_record(header: dict[str, Any]) -> dict[str, Any]:
     fields = {k.removeprefix(_SCHEDULE): v for k, v in facts.items() if k.startswith(_SCHEDULE)}
     return {
         "method": facts["the method"],
-        "options": facts | {"guide": facts.get("the guide")},
+        "options": facts | {"guide": facts.get("the guide"), "sampler": "langevin"},
         "schedule": {"type": facts["schedule"], **fields} if fields else None,
         # It did not say which options were left out, so any of these may have been.
         "defaults": ["momentum", "refresh"] + ["schedule"] * ("cycles" in fields),
@@ -32,7 +32,33 @@ def run_state(header: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
     if "recorder" in state:
         columns = state["recorder"].pop("points") or [[], [], []]
         state["recorder"] |= zip(("steps", "means", "kls"), columns, strict=True)
-    return _renamed(state)
+    state = _renamed(state)
+    return state | {"chains": _chains(state["chains"])} if "chains" in state else state
+
+
+def _chains(old: dict[str, Any]) -> dict[str, Any]:
+    """One object held the loop, the sampler and the recovery."""
+    integrator, tuner, metropolis = old["langevin"], old["tuner"], old["metropolis"]
+    sampler = {
+        "integrator": _taken(integrator, "momentum mass batches steps", pending_kick="owed"),
+        "tuner": _taken(tuner, "batches count origin shift sums", stiffest_direction="direction")
+        | {"noise_along_itself": float(tuner["along"])},
+        "metropolis": metropolis
+        and _taken(metropolis, "accepted proposed adaptations", step_factor="scale"),
+        "energy_limit": 1e3 * old["energy"],
+        "is_warming_up": bool(old["windows"]) or not old["taken"],
+        **_taken(old, "is_tuning_due was_noisy", step_size="h", halvings="retries"),
+    }
+    return _taken(old, "windows draws", steps="taken", records="recorder") | {
+        "position": integrator["position"],
+        "sampler": sampler,
+        "recovery": _taken(old, "safe_position watch retries"),
+        "final_diagnostics": {name: float(v[0, 0]) for name, v in old["step_stats"].items()},
+    }
+
+
+def _taken(old: dict[str, Any], same: str, **renamed: str) -> dict[str, Any]:
+    return {name: old[name] for name in same.split()} | {k: old[v] for k, v in renamed.items()}
 
 
 def schedule_record(header: dict[str, Any]) -> dict[str, Any] | None:

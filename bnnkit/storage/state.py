@@ -23,9 +23,7 @@ def capture(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         tensors[name] = value
         return {"tensor": name, "on_cpu": value.is_cpu}
-    if hasattr(value, "SAVED"):
-        value = {attribute: getattr(value, attribute) for attribute in value.SAVED}
-    elif dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "state"):
         return capture(value.state, name, tensors)
@@ -67,7 +65,7 @@ def restore(current: Any, stored: Any) -> Any:
         return stored
     if isinstance(current, dict):
         return {key: restore(current.get(key), part) for key, part in stored.items()}
-    if hasattr(current, "SAVED") or dataclasses.is_dataclass(current):
+    if dataclasses.is_dataclass(current):
         for name, part in stored.items():
             setattr(current, name, restore(vars(current)[name], part))
     else:

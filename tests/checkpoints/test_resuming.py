@@ -19,7 +19,7 @@ from torch import nn
 
 import bnnkit as bk
 from bnnkit.files import read_stored
-from bnnkit.mcmc.chains import Chains
+from bnnkit.mcmc.samplers.langevin import Langevin
 from bnnkit.run import checkpoint
 from bnnkit.run.context import start_run
 from bnnkit.storage import checkpoint_files
@@ -90,7 +90,9 @@ def test_twenty_kills_lose_only_the_cycle_in_flight(path, monkeypatch):
     run = partial(sample, augment=count, schedule=Cyclical(cycles, 1, burn_in=0), chains=1)
     expected = run()
     batches.value, began = 0, time.process_time()
-    with mock.patch.object(Chains, "_measure_step"):  # so that all batches belong to a cycle
+    with mock.patch.object(
+        Langevin, "final_diagnostics", return_value={}
+    ):  # so that all batches belong to a cycle
         run()
     seconds, per_cycle = (time.process_time() - began) / cycles, batches.value // cycles
     moments = random.Random(0)

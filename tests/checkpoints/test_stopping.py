@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import bnnkit as bk
-from bnnkit.mcmc.chains import Chains
+from bnnkit.mcmc.samplers.langevin import Langevin
 from tests.checkpoints.runs import (
     Counter,
     Cyclical,
@@ -29,7 +29,7 @@ RUNS = [partial(sample, schedule=SCHEDULE), partial(fit, schedule=SCHEDULE), swa
 def whole_and_batches(run):
     """Without the measurements that follow the last draw."""
     counter = Counter()
-    with mock.patch.object(Chains, "_measure_step"):
+    with mock.patch.object(Langevin, "final_diagnostics", return_value={}):
         return run(augment=counter), counter.count
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import bnnkit as bk
 from bnnkit.mcmc.chains import Chains
-from bnnkit.mcmc.integrator import Langevin
+from bnnkit.mcmc.integrator import Integrator
 from bnnkit.schedules import Constant, Cyclical
 
 NOISE_SD = 0.3
@@ -85,8 +85,10 @@ def test_heating_by_minibatch_noise(temperature):
 @pytest.mark.parametrize("batch_size", [None, 25])
 @pytest.mark.parametrize(("factor", "side"), [(1.6, "hot"), (0.6, "cold")])
 def test_noise_at_the_wrong_temperature(monkeypatch, factor, side, batch_size):
-    advance = Langevin.advance
-    monkeypatch.setattr(Langevin, "advance", lambda self, h, t: advance(self, h, factor * t))
+    advance = Integrator.advance
+    monkeypatch.setattr(
+        Integrator, "advance", lambda self, h, t, *rest: advance(self, h, factor * t, *rest)
+    )
     for momentum in (None, 0.8):  # More friction cannot cure it, so the report must not say so.
         report = diagnose(sample(batch_size=batch_size, momentum=momentum))
         assert_blames(report, "The noise is at the wrong temperature", "no option mends")
@@ -116,7 +118,7 @@ def reheat_the_noise(monkeypatch):
     def reheat(self, step):
         after(self, step)
         if step.ends_cycle:
-            self._run.layout.views(self._langevin.position)["log_noise"].fill_(1.0)
+            self._run.layout.views(self.state.position)["log_noise"].fill_(1.0)
 
     monkeypatch.setattr(Chains, "_after", reheat)
 

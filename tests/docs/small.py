@@ -11,7 +11,7 @@ SHORT_DEFAULTS = {
     "bnnkit.mcmc.defaults._FEWEST_STEPS": 3,
     "bnnkit.mcmc.defaults._MOST_STEPS": 3,
     "bnnkit.mcmc.defaults._FEWEST_EPOCHS": 1,
-    "bnnkit.mcmc.defaults._WINDOWS": (5, 5, 10, 10),
+    "bnnkit.mcmc.samplers.langevin._WINDOWS": (5, 5, 10, 10),
     "bnnkit.variational.fitting._STEPS_PER_CYCLE": 6,
     "bnnkit.baselines.training._FEWEST_STEPS": 60,
     "bnnkit.diagnostics.mixing.MOST_ROWS": 10,

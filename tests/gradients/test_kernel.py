@@ -11,7 +11,10 @@ from torch import nn
 import bnnkit as bk
 from bnnkit.gradients.joint import JointGradient
 from bnnkit.likelihoods import Bernoulli, Categorical, Gaussian
-from bnnkit.mcmc.integrator import Move, NativeLangevin, langevin_for
+from bnnkit.mcmc.integrator import Move
+from bnnkit.mcmc.samplers.base import Plan
+from bnnkit.mcmc.samplers.langevin import Langevin
+from bnnkit.mcmc.target import Target
 from bnnkit.run.context import start_run
 from tests.architectures import ARCHITECTURES, dense, example
 
@@ -65,27 +68,30 @@ def test_a_step_follows_the_gradient_of_log_joint(
         assert relative_error(gradient.add_to(found, next(run.batches.epoch(2)), 1.0), value) < 1e-5
         assert relative_error(found, expected) < 1e-4
 
-        chains = langevin_for(run, position, gradient)
-        assert isinstance(chains, NativeLangevin)
-        chains.set_mass(torch.rand(len(bnn.sites)) + 0.5)
-        chains.momentum.fill_(1.0)
+        chains = native_chains(run, position)
+        chains.redraw(0.0, torch.rand(len(bnn.sites)) + 0.5)
+        chains.state.momentum.fill_(1.0)
         assert relative_error(chains.apply([Move(0.5, 0.0, 2.0, 0.1)])[0], value) < 1e-5
-        assert relative_error(chains.momentum, 0.5 + 2 * expected) < 1e-4
-        torch.testing.assert_close(position, start + 0.1 * chains.momentum * chains.inverse_mass)
+        assert relative_error(chains.state.momentum, 0.5 + 2 * expected) < 1e-4
+        torch.testing.assert_close(
+            position, start + 0.1 * chains.state.momentum * chains.inverse_mass
+        )
 
 
-def native_chains(run, count):
-    position = run.fresh_weights(count)
-    return langevin_for(run, position, JointGradient(run, position))
+def native_chains(run, position):
+    target = Target(run, position, JointGradient(run, position), 1.0)
+    assert target.kernel is not None
+    plan = Plan(bk.schedules.Constant(2), 1.0, 0.9, 1, None, None, False)
+    return Langevin(target, plan).state.integrator
 
 
 def test_the_noise_is_standard_normal_and_independent():
     bnn = bk.lift(nn.Linear(1000, 500, bias=False))
     with start_run(bnn, (torch.zeros(2, 1000), [0, 1]), seed=0, compile=True) as run:
-        chains, draws = native_chains(run, 2), []
+        chains, draws = native_chains(run, run.fresh_weights(2)), []
         for _ in range(2):
             chains.apply([Move(0.0, 1.0, 0.0, 0.0)])
-            draws.append(chains.momentum.double())
+            draws.append(chains.state.momentum.double())
     noise = torch.cat(draws)  # two steps of two chains
     assert stats.kstest(noise.flatten(), "norm").pvalue > 1e-4
     tail = 2 * stats.norm.sf(3.5) * noise.numel()
@@ -100,11 +106,11 @@ def test_each_epoch_shows_each_row_once_in_a_new_order():
     # With one-hot rows, the gradient's support is the batch.
     bnn = bk.lift(nn.Linear(11, 1, bias=False), bk.priors.Gaussian(1e20), Gaussian(1.0))
     with start_run(bnn, (torch.eye(11), torch.ones(11)), batch_size=4, seed=0, compile=True) as run:
-        chains, seen = native_chains(run, 2), []
+        chains, seen = native_chains(run, run.fresh_weights(2)), []
         chains.position.zero_()
         for _ in range(6):
             chains.apply([Move(0.0, 0.0, 1.0, 0.0)])
-            seen.append(chains.momentum.clone())
+            seen.append(chains.state.momentum.clone())
     batches = torch.stack(seen).view(2, 3, 2, 11)  # epochs, batches, chains, rows
     assert ((batches > 0).sum(1) == 1).all()
     torch.testing.assert_close(batches.sum(-1), torch.full((2, 3, 2), 11.0))  # scaled by N / B

@@ -5,19 +5,17 @@ import pytest
 import torch
 
 from bnnkit.layout import Layout
-from bnnkit.mcmc.integrator import Langevin
+from bnnkit.mcmc.integrator import Integrator
 
 CHAINS = 40_000  # One draw from each, so the draws are independent.
 
 
-def on_a_gaussian(position, precision, decay, refresh=1):
+def on_a_gaussian(position, precision):
     def add_gradient(out, batch, alpha):
         return out.add_(position, alpha=-alpha * precision)
 
     layout, generator = Layout({"w": torch.Size([1])}), torch.Generator().manual_seed(0)
-    chains = Langevin(position, layout, add_gradient, itertools.repeat(None), generator)
-    chains.decay, chains.refresh = decay, refresh
-    return chains
+    return Integrator(position, layout, add_gradient, itertools.repeat(None), generator)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.1])
@@ -25,9 +23,9 @@ def on_a_gaussian(position, precision, decay, refresh=1):
 @pytest.mark.parametrize(("h", "mass"), [(0.3, 1.0), (1.2, 4.0)])
 def test_stationary_law_is_the_known_one(temperature, decay, refresh, h, mass):
     precision = 2.0
-    chains = on_a_gaussian(torch.zeros(CHAINS, 1), precision, decay=decay, refresh=refresh)
-    chains.set_mass(torch.tensor([mass]))
-    chains.advance([h] * 150, temperature)
+    chains = on_a_gaussian(torch.zeros(CHAINS, 1), precision)
+    chains.redraw(0.0, torch.tensor([mass]))
+    chains.advance([h] * 150, temperature, decay, refresh)
     variance = temperature / (precision * (1 - h**2 * precision / mass / 4))
     momentum = chains.whitened_momentum(-precision * chains.position)
     # Var z² = 2. Four standard errors are 2.8%, against a step-size bias of 5% and 22%.
@@ -38,12 +36,12 @@ def test_stationary_law_is_the_known_one(temperature, decay, refresh, h, mass):
 
 def test_without_noise_it_is_sgd_with_momentum():
     h, decay = 0.1, 0.9
-    chains = on_a_gaussian(torch.ones(1, 1, dtype=torch.float64), 2.0, decay=decay)
-    chains.momentum -= h  # makes the opening half kick a whole one, as in SGD's first step
+    chains = on_a_gaussian(torch.ones(1, 1, dtype=torch.float64), 2.0)
+    chains.state.momentum -= h  # makes the opening half kick a whole one, as in SGD's first step
     weight = torch.ones(1, dtype=torch.float64, requires_grad=True)
     sgd = torch.optim.SGD([weight], lr=h**2 * (1 + decay) / 2, momentum=decay)
     for _ in range(30):
-        chains.advance([h], 0.0)
+        chains.advance([h], 0.0, decay)
         weight.grad = 2.0 * weight.detach()
         sgd.step()
     assert chains.position.item() == pytest.approx(weight.item(), rel=1e-10)

@@ -8,8 +8,8 @@ from scipy import stats
 from torch import nn
 
 import bnnkit as bk
-from bnnkit.mcmc import tuning
-from bnnkit.mcmc.integrator import Langevin
+from bnnkit.mcmc.adaptation import tuning
+from bnnkit.mcmc.integrator import Integrator
 from bnnkit.schedules import Cyclical
 from tests.architectures import example
 from tests.oracles import assert_gaussian, coefficients, linear_regression
@@ -76,15 +76,15 @@ def test_a_chain_that_blows_up_goes_back_with_a_smaller_step(monkeypatch):
 
 @pytest.mark.parametrize("lr", [None, 0.01])
 def test_noise_that_runs_away_after_the_burn_in_never_reaches_a_draw(lr, monkeypatch):
-    advance, thrown = Langevin.advance, []
+    advance, thrown = Integrator.advance, []
 
     def throw_once(self, *args):
         values = advance(self, *args)
-        if self.steps > 1500 and not thrown:
+        if self.state.steps > 1500 and not thrown:
             thrown.append(self.position[0, -1].add_(100))  # The potential stays finite.
         return values
 
-    monkeypatch.setattr(Langevin, "advance", throw_once)
+    monkeypatch.setattr(Integrator, "advance", throw_once)
     bnn = bk.lift(nn.Linear(2, 1), likelihood=bk.likelihoods.Gaussian())
     data, schedule = (torch.randn(50, 2), torch.randn(50)), Cyclical(10, 200)
     with pytest.raises(bk.DivergenceError, match="noise") if lr else contextlib.nullcontext():

@@ -16,6 +16,7 @@ from bnnkit.gradients.native.build import library
 from bnnkit.gradients.native.recognition import Dense
 from bnnkit.model.bnn import BNN
 from bnnkit.model.site import Site
+from bnnkit.run.context import Run
 
 _ACTIVATIONS = ("identity", "leaky_relu", "tanh", "sigmoid")
 _FAMILIES = (priors.Gaussian, priors.Laplace, priors.StudentT)
@@ -56,8 +57,10 @@ def knows_likelihood(bnn: BNN) -> bool:
     return type(bnn.likelihood) in _LIKELIHOODS and is_raw
 
 
-def knows_priors(bnn: BNN) -> bool:
-    return all(type(site.prior) in _FAMILIES for site in bnn.sites.values())
+def knows_steps(run: Run) -> bool:
+    """Whether the batches and the priors are such that it could take whole steps."""
+    bnn, is_plain = run.bnn, run.batches.augment is None and isinstance(run.batches.rows, ArrayRows)
+    return is_plain and all(type(site.prior) in _FAMILIES for site in bnn.sites.values())
 
 
 class Kernel:

@@ -1,16 +1,16 @@
 """Choose the mass and the step size from measurements made during the burn-in."""
 
 import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from bnnkit.data.batches import ArrayRows, Batch
-from bnnkit.mcmc.groups import in_groups
-from bnnkit.mcmc.integrator import Langevin
-from bnnkit.mcmc.recording import evaluate_fully
-from bnnkit.model.bnn import NOISE
-from bnnkit.run.context import Run
+from bnnkit.data.batches import ArrayRows, Endless
+from bnnkit.mcmc.integrator import Integrator
+from bnnkit.mcmc.samplers.base import Plan
+from bnnkit.mcmc.target import Target, in_groups
+from bnnkit.schedules import Constant
 
 _STIFFNESS = 1.0  # h² λ at most. The integrator is unstable from 4.
 _STIFFNESS_AT_DRAWS = 0.1  # inflates the stiffest variance by 2.5%
@@ -27,52 +27,57 @@ _LARGEST_SHARE = 0.9  # of the stable h² λ, beyond which the inflation is only
 _TRIAL_STEPS = range(8, 101)  # of the frictionless trajectory that measures the energy error
 
 
+@dataclass
+class TunerState:
+    batches: Endless
+    stiffest_direction: Tensor
+    origin: Tensor
+    shift: Tensor  # from `origin`, summed
+    sums: Tensor  # per tensor: the squared gradient, its minibatch variance and the squared shift
+    noise_along_itself: float = 0.0  # the variance of the whitened minibatch noise, summed
+    count: int = 0
+
+
 class Tuner:
-    """Watches the chains, and says which mass and which largest step size suit them.
+    """Watches the chains, and says which mass and which largest step size suit them."""
 
-    Args:
-        exposure: The share of the largest lr that still acts on a draw: 1 if it is constant.
-        epochs: Of a cycle, or of a whole run at a constant lr.
-    """
-
-    SAVED = ("_batches", "_direction", "_count", "_origin", "_shift", "_sums", "_along")
-
-    def __init__(
-        self, run: Run, chains: Langevin, temperature: float, exposure: float, epochs: int
-    ) -> None:
-        self._run, self._chains = run, chains
-        self._temperature, self._exposure, self._epochs = temperature, exposure, epochs
-        self._batches = run.batches.endless(len(chains.position))
+    def __init__(self, target: Target, integrator: Integrator, plan: Plan) -> None:
+        run, position = target.run, target.position
+        self._run, self._target, self._integrator = run, target, integrator
+        self._temperature, self._epochs = target.temperature, plan.schedule.epochs
+        self._lr_share = _lr_share_at_draws(plan, run.batches.per_epoch)
         self._is_noisy = run.batches.per_epoch > 1 or run.batches.augment is not None
-        self._direction = run.randn(*chains.position.shape)
-        self._prior_std = chains.position.new_tensor([s.std for s in run.bnn.sites.values()])
-        self.forget()
+        self._prior_std = position.new_tensor([s.std for s in run.bnn.sites.values()])
+        self.state = TunerState(
+            run.batches.endless(len(position)),
+            run.randn(*position.shape),
+            position.mean(0),
+            torch.zeros_like(position[0]),
+            position.new_zeros(3, len(self._prior_std), dtype=torch.float64),
+        )
 
     def forget(self) -> None:
         """Drop what has been observed, since the chains have moved on."""
-        self._count = 0
-        self._origin = self._chains.position.mean(0)
-        self._shift = torch.zeros_like(self._origin)
-        # Per tensor: the squared gradient, its minibatch variance and the squared shift.
-        self._sums = self._origin.new_zeros(3, len(self._prior_std), dtype=torch.float64)
-        self._along = self._sums.new_zeros(())  # the whitened noise's variance along itself
+        state = self.state
+        state.count, state.noise_along_itself, state.origin = 0, 0.0, self._target.position.mean(0)
+        state.shift.zero_()
+        state.sums.zero_()
 
     def observe(self) -> None:
-        position = self._chains.position
-        gradient = self._gradient(next(self._batches))
-        self._sums[0] += self._mean_squares(gradient)
+        state, gradient = self.state, self._gradient()
+        state.sums[0] += self._mean_squares(gradient)
         if self._is_noisy:
             noise = self._less_another(gradient).div_(math.sqrt(2))
-            self._sums[1] += self._mean_squares(noise)
-            direction = self._less_another(self._gradient(next(self._batches)))
+            state.sums[1] += self._mean_squares(noise)
+            direction = self._less_another(self._gradient())
             for vectors in (noise, direction):
-                vectors.div_(self._chains.root_mass)
+                vectors.div_(self._integrator.root_mass)
             along = direction.div_(_norm(direction)).mul_(noise).sum(1)
-            self._along += along.nan_to_num(0.0).double().square().mean()
-        shift = torch.sub(position, self._origin, out=gradient)
-        self._sums[2] += self._mean_squares(shift)
-        self._shift += shift.mean(0)
-        self._count += 1
+            state.noise_along_itself += float(along.nan_to_num(0.0).double().square().mean())
+        shift = torch.sub(self._target.position, state.origin, out=gradient)
+        state.sums[2] += self._mean_squares(shift)
+        state.shift += shift.mean(0)
+        state.count += 1
 
     def mass(self) -> Tensor:
         """Per tensor, the sd of its gradient over the sd of its weights.
@@ -80,38 +85,40 @@ class Tuner:
         For a Gaussian target both give the precision. For a net, the first follows the stiffest
         directions and the second the flattest, and their ratio is the compromise.
         """
-        square, _, second_moment = self._sums / self._count
-        variance = second_moment - self._run.layout.means((self._shift / self._count) ** 2)
+        square, _, second_moment = self.state.sums / self.state.count
+        variance = second_moment - self._run.layout.means(
+            (self.state.shift / self.state.count) ** 2
+        )
         # Chains that have not spread out yet are taken to be as wide as the gradient implies.
         square = square + self._temperature / self._prior_std**2
         variance = variance.clamp(min=self._temperature**2 / square)
         log_mass = (square / variance).log() / 2
         sizes = log_mass.new_tensor(self._run.layout.sizes)
-        return (log_mass - log_mass @ sizes / sizes.sum()).exp().to(self._origin.dtype)
+        return (log_mass - log_mass @ sizes / sizes.sum()).exp().to(self.state.origin.dtype)
 
-    def step_size(self, slack: float = 1.0) -> float:
+    def step_size(self, decay: float, slack: float = 1.0) -> float:
         """The longest step that is stable, and that leaves the draws at the right temperature.
 
         `slack` multiplies the heat that is allowed, for a warm-up that has far to go.
         """
-        run, mass = self._run, self._chains.mass
+        run, state, mass = self._run, self.state, self._integrator.state.mass
         prior = (_PRIOR_STIFFNESS / (mass * self._prior_std**2)).max()
         curvature = max(self._curvature(), float(prior))
-        stable = min(_STIFFNESS, _STIFFNESS_AT_DRAWS / self._exposure) / curvature
+        stable = min(_STIFFNESS, _STIFFNESS_AT_DRAWS / self._lr_share) / curvature
         if not self._is_noisy:
-            return self._within_energy_error(math.sqrt(stable))
+            return self._within_energy_error(math.sqrt(stable), 1 - decay**2)
         # Minibatch noise of variance V raises the temperature by h² V / (M (1 - a²)).
-        friction = 1 - self._chains.decay**2
-        heat = self._sums[1] / self._count / mass / friction
-        if not (heat.any() and self._along):
+        friction = 1 - decay**2
+        heat = state.sums[1] / state.count / mass / friction
+        if not (heat.any() and self.state.noise_along_itself):
             return math.sqrt(stable)
         energy = float(heat @ heat.new_tensor(run.layout.sizes)) / 2
         allowed = slack * self._temperature
-        limits = [_HEAT_AT_DRAWS * allowed / self._exposure / float(heat.max())]
+        limits = [_HEAT_AT_DRAWS * allowed / self._lr_share / float(heat.max())]
         if self._epochs >= _EPOCHS_TO_COOL:
-            along = float(self._along) / self._count / friction
-            limits.append(_HEAT_ALONG_NOISE * allowed / self._exposure / along)
-            if NOISE in run.bnn.sites:
+            along = state.noise_along_itself / state.count / friction
+            limits.append(_HEAT_ALONG_NOISE * allowed / self._lr_share / along)
+            if run.bnn.likelihood_sites:
                 # A worse fit in mid-cycle raises the noise, and the net is slow to win it back.
                 spread = allowed * math.sqrt(run.layout.size / 2)
                 limits.append(min(spread, slack * _HEAT_IN_NOISE * run.num_rows) / energy)
@@ -131,39 +138,34 @@ class Tuner:
         a, b = curvature * batches.per_epoch**2 / 12, friction * batches.per_epoch / 6
         return max(limit, 2 * limit / (b + math.sqrt(b * b + 4 * a * limit)))
 
-    def _within_energy_error(self, h: float) -> float:
+    def _within_energy_error(self, h: float, friction: float) -> float:
         """`h`, shortened if the energy that a trajectory gains would heat the draws.
 
         Smooth targets conserve energy, but each kink of ReLU or of a Laplace prior adds some, at
         a rate that grows as h³.
         """
-        chains, friction = self._chains, 1 - self._chains.decay**2
         steps = min(int(0.5 / friction), _TRIAL_STEPS[-1])
         if steps not in _TRIAL_STEPS:
             return h
-        start, decay = chains.position.clone(), chains.decay
-        chains.redraw(self._temperature)
-        before, _ = self._energies()
-        chains.decay = 1.0
-        chains.advance([h] * steps, self._temperature)
-        after, kinetic = self._energies()
-        chains.decay = decay
-        chains.position.copy_(start)
+        with self._target.displaced():
+            before, _ = self._energies()
+            self._integrator.advance([h] * steps, self._temperature, 1.0)
+            after, kinetic = self._energies()
         # A quarter of T is left for the part of the error that only swings to and fro.
         gain = ((after - before).mean() - self._temperature / 4) / kinetic.mean() / steps
-        excess = float(gain) / friction * self._exposure / _HEAT_AT_DRAWS
+        excess = float(gain) / friction * self._lr_share / _HEAT_AT_DRAWS
         return h / min(2.0, max(1.0, excess) ** (1 / 3)) if math.isfinite(excess) else h / 2
 
     def _energies(self) -> tuple[Tensor, Tensor]:
         """Each chain's total and kinetic energy."""
-        log_likelihood, log_prior, gradient = evaluate_fully(self._run, self._chains)
-        kinetic = self._chains.kinetic_energy(gradient)
+        log_likelihood, log_prior, gradient = self._target.evaluate()
+        kinetic = self._integrator.kinetic_energy(gradient)
         return kinetic - log_likelihood - log_prior, kinetic
 
     def inflation(self, h: float) -> float:
         """The share by which steps of up to `h` widen the stiffest variance of the draws."""
         self._curvature()  # The search may start from a random direction.
-        share = min(self._exposure * h * h * self._curvature() / 4, _LARGEST_SHARE)
+        share = min(self._lr_share * h * h * self._curvature() / 4, _LARGEST_SHARE)
         return share / (1 - share)
 
     def _curvature(self) -> float:
@@ -172,33 +174,31 @@ class Tuner:
         Power iteration on differences of gradients, over about the distance that the stiffest mode
         swings. Unlike exact second derivatives, these feel the kinks of ReLU.
         """
-        position, root_mass = self._chains.position, self._chains.root_mass
-        start, batch = position.clone(), next(self._batches)
-        gradient = self._gradient(batch)
+        target, root_mass = self._target, self._integrator.root_mass
+        batch, direction = next(self.state.batches), self.state.stiffest_direction
+        _, gradient = target.gradient(batch)
         change = torch.empty_like(gradient)
         curvature = _norm(torch.div(gradient, root_mass, out=change)).square().clamp(min=1.0)
         # This keeps the difference above rounding error.
-        shortest = 1e-4 * _norm(torch.mul(start, root_mass, out=change))
-        for _ in range(_POWER_ITERATIONS):
-            distance = torch.maximum(2 * curvature.rsqrt(), shortest)
-            torch.mul(self._direction, distance / _norm(self._direction), out=change)
-            position.addcdiv_(change, root_mass)
-            self._chains.add_gradient(torch.neg(gradient, out=change), batch, 1.0)
-            position.copy_(start)
-            length = _norm(change.div_(root_mass).div_(distance))
-            is_usable = length.isfinite() & (length > 0)
-            torch.where(is_usable, change, self._direction, out=self._direction)
-            curvature = torch.where(is_usable, length, curvature)
+        shortest = 1e-4 * _norm(torch.mul(target.position, root_mass, out=change))
+        with target.displaced() as start:
+            for _ in range(_POWER_ITERATIONS):
+                distance = torch.maximum(2 * curvature.rsqrt(), shortest)
+                torch.mul(direction, distance / _norm(direction), out=change)
+                torch.addcdiv(start, change, root_mass, out=target.position)
+                target.joint.add_to(torch.neg(gradient, out=change), batch, 1.0)
+                length = _norm(change.div_(root_mass).div_(distance))
+                is_usable = length.isfinite() & (length > 0)
+                torch.where(is_usable, change, direction, out=direction)
+                curvature = torch.where(is_usable, length, curvature)
         return float(curvature.max())
 
-    def _gradient(self, batch: Batch) -> Tensor:
-        gradient = torch.zeros_like(self._chains.position)
-        self._chains.add_gradient(gradient, batch, 1.0)
-        return gradient
+    def _gradient(self) -> Tensor:
+        return self._target.gradient(next(self.state.batches))[1]
 
     def _less_another(self, gradient: Tensor) -> Tensor:
         """Subtract, in place, the gradient on the next batch."""
-        self._chains.add_gradient(gradient, next(self._batches), -1.0)
+        self._target.joint.add_to(gradient, next(self.state.batches), -1.0)
         return gradient
 
     def _mean_squares(self, vectors: Tensor) -> Tensor:
@@ -206,6 +206,17 @@ class Tuner:
         means = self._run.layout.means
         # Without the copy, float64 vectors would be squared in place.
         return in_groups(lambda v: means(v.to(torch.float64, copy=True).square_()), vectors).mean(0)
+
+
+def _lr_share_at_draws(plan: Plan, per_epoch: int) -> float:
+    """The share of the largest lr that still acts on a draw, as heat fades by momentum² a step."""
+    if isinstance(plan.schedule, Constant):
+        return 1.0
+    lingering, at_draws = 1.0, 0.0
+    for step in replace(plan.schedule, cycles=1, burn_in=0).steps(per_epoch):
+        lingering += (1 - plan.momentum**2) * (step.lr_factor - lingering)
+        at_draws += lingering * step.keep
+    return at_draws / plan.schedule.draws
 
 
 def _norm(vectors: Tensor) -> Tensor:

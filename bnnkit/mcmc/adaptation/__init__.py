@@ -1,0 +1,1 @@
+"""What samplers tune during the burn-in."""

@@ -1,0 +1,1 @@
+"""The samplers, a file each. `base.py` has their contract."""

@@ -1,0 +1,72 @@
+"""The density that the chains sample, evaluated at their one buffer of positions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bnnkit.data.batches import Batch
+from bnnkit.gradients.joint import JointGradient
+from bnnkit.gradients.native.kernel import Kernel, knows_steps
+from bnnkit.model.scales import noncentred_log_prior
+from bnnkit.run.context import Run
+
+_VALUES_IN_GROUP = 2**17
+
+
+class Evaluation(NamedTuple):
+    """Of each chain, over all rows. The gradient is that of the sum of the other two."""
+
+    log_likelihood: Tensor
+    log_prior: Tensor
+    gradient: Tensor
+
+
+@dataclass(frozen=True)
+class Target:
+    """p(w | data)^(1 / temperature). `position` is [chains, weights], and is moved in place."""
+
+    run: Run
+    position: Tensor
+    joint: JointGradient
+    temperature: float
+
+    @property
+    def kernel(self) -> Kernel | None:
+        """The C++ kernel, if it can take whole steps and not only gradients."""
+        kernel = self.joint.likelihood
+        return kernel if isinstance(kernel, Kernel) and knows_steps(self.run) else None
+
+    def gradient(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The batch's own log-likelihoods, and its estimate of ∇ log p(w | data)."""
+        gradient = torch.zeros_like(self.position)
+        return self.joint.add_to(gradient, batch, 1.0), gradient
+
+    def evaluate(self) -> Evaluation:
+        gradient = torch.zeros_like(self.position)
+        log_likelihood = gradient.new_zeros(len(gradient), dtype=torch.float64)
+        for batch in self.run.batches.epoch(len(gradient)):
+            share = batch.y.shape[1] / self.run.num_rows
+            log_likelihood += self.joint.add_to(gradient, batch, share)
+        return Evaluation(log_likelihood, self.log_prior(), gradient)
+
+    def log_prior(self) -> Tensor:
+        sites, views = self.run.bnn.sites, self.run.layout.views
+        return in_groups(lambda z: noncentred_log_prior(sites, views(z)), self.position).double()
+
+    @contextmanager
+    def displaced(self) -> Iterator[Tensor]:
+        """The position may be moved within the block. Afterwards it is the yielded one again."""
+        start = self.position.clone()
+        yield start
+        self.position.copy_(start)
+
+
+def in_groups(function: Callable[..., Tensor], *buffers: Tensor) -> Tensor:
+    """`function(*buffers)` on a few chains at a time, so that its temporaries stay small."""
+    chains = max(1, _VALUES_IN_GROUP // buffers[0].shape[1])
+    groups = zip(*(buffer.split(chains) for buffer in buffers), strict=True)
+    return torch.cat([function(*group) for group in groups])
