@@ -9,6 +9,7 @@ from bnnkit.baselines import SWAG, Ensemble, MCDropout
 from bnnkit.calibration.calibrator import Calibrator
 from bnnkit.files import PathLike, read_stored, unnest
 from bnnkit.laplace import Laplace
+from bnnkit.memory import fits_with_room
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.samples import Samples
 from bnnkit.schedules import from_record
@@ -45,8 +46,11 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
     if net is None:
         raise TypeError(f"{path} holds weights but no code. Pass the net: bk.load(path, net).")
     bnn = restore_model(net, tensors, header["model"])
-    own = types[kind].placed(unnest("state", tensors), bnn.device)
-    posterior = types[kind].restore(bnn, header["method"], header["settings"], own, header["state"])
+    own = unnest("state", tensors)
+    # Draws that would crowd the device stay in their file.
+    fits = fits_with_room(sum(w.nbytes for w in unnest("weights", own).values()), bnn.device)
+    own |= {n: t.to(bnn.device) for n, t in own.items() if fits or not n.startswith("weights/")}
+    posterior = types[kind].restore(bnn, own, header)
     if isinstance(posterior, Samples):
         posterior.schedule = from_record(schedule_record(header))
     return posterior

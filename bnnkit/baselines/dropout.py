@@ -55,20 +55,13 @@ class MCDropout(Posterior):
         return [f"dropout of {sizes} in {listed(rates)}", *members]
 
     @classmethod
-    def restore(
-        cls,
-        bnn: BNN,
-        method: str,
-        settings: dict[str, Any],
-        tensors: dict[str, Tensor],
-        state: dict[str, Any],
-    ) -> Self:
+    def restore(cls, bnn: BNN, tensors: dict[str, Tensor], header: dict[str, Any]) -> Self:
         # The file's own check runs the net in eval mode, where the rates do not show.
-        stored, own = settings["dropout"], _rates(bnn)
+        stored, own = header["settings"]["dropout"], _rates(bnn)
         if bnn.schema.example is None:  # Without rows, the net's calls do not show either.
             own |= {name: rate for name, rate in stored.items() if name.endswith(")")}
         _check_same_rates(stored, own)
-        return cls(Ensemble.restore(bnn, method, settings, tensors, state), stored)
+        return cls(Ensemble.restore(bnn, tensors, header), stored)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return self._nets._state()

@@ -79,16 +79,10 @@ class SWAG(Posterior):
         return facts + super().describe()
 
     @classmethod
-    def restore(
-        cls,
-        bnn: BNN,
-        method: str,
-        settings: dict[str, Any],
-        tensors: dict[str, Tensor],
-        state: dict[str, Any],
-    ) -> Self:
+    def restore(cls, bnn: BNN, tensors: dict[str, Tensor], header: dict[str, Any]) -> Self:
         gaussian = SnapshotGaussian(**unnest("gaussian", tensors))
-        return cls(bnn, settings, gaussian, tensors["points"], unnest("statistics", tensors))
+        statistics = unnest("statistics", tensors)
+        return cls(bnn, header["settings"], gaussian, tensors["points"], statistics)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = nest("gaussian", self._gaussian._asdict()) | nest("statistics", self._statistics)

@@ -1,8 +1,10 @@
 """Checked training rows, and their minibatches: one independent order for each chain."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,34 +20,22 @@ class Batch(NamedTuple):
     y: Tensor
 
 
-class Rows(Protocol):
-    """Rows that are ready for the net: checked, converted and on its device."""
-
-    @property
-    def need_company(self) -> bool:
-        """Whether the net cannot be fitted to one row alone, as with BatchNorm."""
-
-    def __len__(self) -> int: ...
-
-    def read(self, plan: Sequence[Tensor]) -> Iterator[Batch]:
-        """A fresh copy of the rows at each tensor of indices in `plan`."""
-
-
 @dataclass(frozen=True)
 class ArrayRows:
+    """Rows that are ready for the net: checked, converted and on its device."""
+
     x: Inputs
     y: Tensor
-    need_company: bool = False
+    need_company: bool = False  # whether the net cannot be fitted to one row, as with BatchNorm
 
     def __len__(self) -> int:
         return len(self.y)
 
     def read(self, plan: Sequence[Tensor]) -> Iterator[Batch]:
-        return map(self._take, plan)
-
-    def _take(self, rows: Tensor) -> Batch:
-        x = map_inputs(lambda tensor: tensor.index_select(0, rows), self.x)
-        return Batch(x, self.y.index_select(0, rows))
+        """A fresh copy of the rows at each tensor of indices in `plan`."""
+        for rows in plan:
+            take = partial(torch.index_select, dim=0, index=rows)
+            yield Batch(map_inputs(take, self.x), take(self.y))
 
 
 @dataclass(frozen=True)
@@ -59,6 +49,9 @@ class DatasetRows:
 
     def read(self, plan: Sequence[Tensor]) -> Iterator[Batch]:
         return (self.encode(x, y) for x, y in self.source.read(rows.tolist() for rows in plan))
+
+
+Rows = ArrayRows | DatasetRows
 
 
 @dataclass(frozen=True)
@@ -134,12 +127,8 @@ class Minibatches:
         if self.augment is None:
             return x
         changed = self.augment(x, self.generator)
-        if not isinstance(changed, type(x)) or any(
-            len(new) != len(old)
-            for new, old in zip(
-                named_inputs(changed).values(), named_inputs(x).values(), strict=True
-            )
-        ):
+        lengths = (list(map(len, named_inputs(each).values())) for each in (x, changed))
+        if not isinstance(changed, type(x)) or operator.ne(*lengths):
             raise ValueError("augment(x, generator) must return inputs with the same rows as x.")
         return map_inputs(Tensor.contiguous, changed)
 

@@ -13,8 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from bnnkit.checks import listed
-from bnnkit.datasets.sources import Source, WrongContentError, check_md5, md5
-from bnnkit.datasets.split import Split, as_pair
+from bnnkit.datasets.sources import Source, Split, WrongContentError, as_pair, check_md5, md5
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
 

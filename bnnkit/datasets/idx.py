@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bnnkit.datasets.sources import Source, WrongContentError, check_md5, md5
-from bnnkit.datasets.split import Split, as_pair
+from bnnkit.datasets.sources import Source, Split, WrongContentError, as_pair, check_md5, md5
 from bnnkit.files import PathLike
 
 MNIST = Source(

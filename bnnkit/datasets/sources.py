@@ -1,4 +1,4 @@
-"""Finding the files of a data set on disk, and downloading them on request."""
+"""What every data set returns, and how its files are found on disk or downloaded on request."""
 
 import hashlib
 import os
@@ -6,13 +6,42 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import pooch
+import torch
+from torch import Tensor
 
 from bnnkit.files import PathLike
 
 Content = TypeVar("Content")
+
+
+class Split(NamedTuple):
+    """Training and test rows, each a pair of float32 inputs and int64 labels or float32 targets.
+
+    Examples:
+        >>> train, test = bk.datasets.digits()
+        >>> x, y = train
+    """
+
+    train: tuple[Tensor, Tensor]
+    test: tuple[Tensor, Tensor]
+
+    def __repr__(self) -> str:
+        x, y = self.train
+        classes = "" if y.is_floating_point() else f", classes={len(y.unique())}"
+        return (
+            f"Split(train={len(x):,} rows, test={len(self.test[0]):,} rows, "
+            f"shape={tuple(x.shape[1:])}{classes})"
+        )
+
+
+def as_pair(x: np.ndarray, y: np.ndarray, *, scale: int = 1) -> tuple[Tensor, Tensor]:
+    """Copies of the arrays as tensors, with `x` divided by `scale`."""
+    inputs = torch.from_numpy(x.astype(np.float32, order="C")).div_(scale)
+    return inputs, torch.from_numpy(y.astype(np.int64))
 
 
 class WrongContentError(ValueError):

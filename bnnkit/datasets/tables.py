@@ -15,8 +15,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 from bnnkit.checks import check_choice, check_count, listed
-from bnnkit.datasets.sources import Source, WrongContentError, check_md5, md5
-from bnnkit.datasets.split import Split, as_pair
+from bnnkit.datasets.sources import Source, Split, WrongContentError, as_pair, check_md5, md5
 from bnnkit.files import PathLike
 
 WINE = Source(

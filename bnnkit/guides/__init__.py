@@ -1,7 +1,6 @@
 """Approximations to the posterior, each a Pyro guide."""
 
-from bnnkit.guides.builders import low_rank, mean_field, rank1
-from bnnkit.guides.guide import Guide
+from bnnkit.guides.guide import Guide, low_rank, mean_field, rank1
 from bnnkit.laplace import laplace
 
 __all__ = ["Guide", "laplace", "low_rank", "mean_field", "rank1"]

@@ -6,6 +6,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from contextlib import closing
 from types import ModuleType
 from typing import Any
 
@@ -53,14 +54,11 @@ def run_cells(
         answers = on_cluster(executor, packed, len(job.cells))
     else:
         answers = _on_executor(executor, packed, len(job.cells))
-    try:
+    with closing(answers):
         for index, answer in answers:
-            if isinstance(answer, Interrupted):
+            if not isinstance(answer, Outcome):
                 raise KeyboardInterrupt
-            assert isinstance(answer, Outcome)
             yield index, answer
-    finally:
-        answers.close()
 
 
 def _is_dask(executor: Any) -> bool:

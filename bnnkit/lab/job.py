@@ -66,6 +66,7 @@ class Job:
             seeded(cell.seed, choose_device(None, torch.device("cpu"))),
             redirect_stderr(_WithoutBars(sys.stderr)),
             warnings.catch_warnings(record=True) as caught,
+            noting(f"In the sweep's cell {cell}, which was not stored."),
         ):
             warnings.simplefilter("ignore")
             for category in (UserWarning, RuntimeWarning):
@@ -75,9 +76,6 @@ class Job:
                 outcome = self._judge(self._fit(cell))
             except DivergenceError as error:
                 outcome = Outcome(DIVERGED, str(error))
-            except Exception as error:
-                error.add_note(f"In the sweep's cell {cell}, which was not stored.")
-                raise
             said = list(dict.fromkeys(str(warning.message) for warning in caught))
             return replace(outcome, seconds=time.perf_counter() - start, warnings=said)
 
@@ -161,15 +159,15 @@ def prepare_job(
     with seeded(0, torch.device("cpu")), torch.inference_mode(False), torch.no_grad():
         priors = {cell.labels["prior"]: cell.prior for cell in cells}
         for label, prior in reversed(priors.items()):
-            with _blaming(f"the prior {label!r}"):
+            with noting(f"The sweep was checking the prior {label!r}."):
                 bnn = lift(net, prior, likelihood)
-        with _blaming("the training data"):
+        with noting("The sweep was checking the training data."):
             bnn, _ = bind(bnn, train)
-        with _blaming("the test data"):
+        with noting("The sweep was checking the test data."):
             test = held_out(test)
             bind(bnn, test)
         if ood is not None:
-            with _blaming("the ood data"):
+            with noting("The sweep was checking the ood data."):
                 ood = ood_inputs(ood)
                 _try_inputs(bnn, ood)
     return Job(net, likelihood, train, test, ood, cells, torch.get_default_dtype())
@@ -183,9 +181,9 @@ def _try_inputs(bnn: BNN, x: Any) -> None:
 
 
 @contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def noting(note: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(f"The sweep was checking {culprit}.")
+        error.add_note(note)
         raise

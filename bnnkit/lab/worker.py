@@ -23,9 +23,13 @@ import psutil
 import torch
 import tqdm
 
-from bnnkit.lab.job import Job, Outcome
+from bnnkit.lab.job import Job, Outcome, noting
 
 _SECONDS_PER_LOOK = 1.0
+_CANNOT_REBUILD = (
+    "A worker could not rebuild the net, the data or the method. Give it the packages of the "
+    "driver, or pass workers=1 to run in the driver."
+)
 
 # Workers that are threads of the driver find the job here, and nothing is copied.
 _jobs: weakref.WeakValueDictionary[str, Job] = weakref.WeakValueDictionary()
@@ -79,24 +83,14 @@ def work(token: str, index: int, content: bytes | None = None) -> Answer:
             if content is None:
                 return JobMissing(f"{socket.gethostname()} {os.getpid()}")
             _latest.clear()
-            job = _jobs[token] = _unpack(content)
+            with noting(_CANNOT_REBUILD):
+                job = _jobs[token] = pickle.loads(content)
             _latest.append(job)
     try:
         with own_gpu():
             return job.run(index)
     except KeyboardInterrupt:
         return Interrupted()
-
-
-def _unpack(content: bytes) -> Job:
-    try:
-        return pickle.loads(content)
-    except Exception as error:
-        error.add_note(
-            "A worker could not rebuild the net, the data or the method. Give it the packages of "
-            "the driver, or pass workers=1 to run in the driver."
-        )
-        raise
 
 
 def forget(token: str) -> None:

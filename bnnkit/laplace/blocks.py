@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bnnkit.laplace.jacobians import HeadJacobian, Jacobian, gram
 from bnnkit.laplace.linearisation import Local, Plan
+from bnnkit.laplace.taps import HeadJacobian, Jacobian, gram
 
 
 class Block(NamedTuple):

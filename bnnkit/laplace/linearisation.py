@@ -6,21 +6,44 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, count_rows, in_pieces, map_inputs, slice_rows
-from bnnkit.laplace.jacobians import HeadJacobian, Jacobian
-from bnnkit.laplace.taps import Call, Taps
-from bnnkit.laplace.whitening import Whitening
+from bnnkit.laplace.taps import Call, HeadJacobian, Jacobian, Taps
 from bnnkit.likelihoods.fisher import Fisher, in_runs
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Network
+from bnnkit.model.site import Site
 from bnnkit.posterior.base import Draw
+from bnnkit.priors.matern import times_blocks
 
 _PIECE_NUMBERS = 2**23
 _OUTPUT_COPIES = 128  # Each output turns into draws.
+
+
+class Whitening:
+    """w = loc + S z for one site, with S S' its prior covariance. Filters are the last axes."""
+
+    def __init__(self, site: Site) -> None:
+        root = site.density.covariance_root()
+        root = site.std * (np.eye(1) if root is None else root)
+        self._root, self._inverse = map(site.loc.new_tensor, (root, np.linalg.inv(root)))
+        self.log_determinant = site.size * float(np.log(root.diagonal()).mean())
+
+    def to_weights(self, z: Tensor) -> Tensor:
+        """S z."""
+        return times_blocks(z, self._root)
+
+    def from_weights(self, deviation: Tensor) -> Tensor:
+        """S⁻¹ (w - loc)."""
+        return times_blocks(deviation, self._inverse)
+
+    def gradient(self, gradient: Tensor) -> Tensor:
+        """S' g: a derivative by w, as one by z."""
+        return times_blocks(gradient, self._root.T)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ from torch.special import ndtri
 
 from bnnkit.laplace.blocks import Spread
 from bnnkit.likelihoods.base import Likelihood
-from bnnkit.memory import require_memory
 from bnnkit.metrics.mixture import GaussianMixture, check_level
 from bnnkit.model.bnn import BNN
-from bnnkit.posterior.base import make_prediction
+from bnnkit.posterior.base import make_prediction, room_for_outputs
 from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction
 
 MOST_KEPT_DRAWS = 2**26  # numbers. Beyond it, a prediction of classes keeps only their summary.
@@ -116,7 +115,7 @@ def predict(
             parts = [piece.log_probs.unsqueeze(0), piece.aleatoric.unsqueeze(0)]
         elif likelihood.is_quadratic:
             parts += [outputs.unsqueeze(0), spread.marginal().view(1, *outputs.shape)]
-        results = results or _claimed(parts, rows)
+        results = results or [room_for_outputs(len(part), rows, part[0, 0]) for part in parts]
         for result, part in zip(results, parts, strict=True):
             result[:, start : start + len(outputs)] = part
         start += len(outputs)
@@ -132,16 +131,6 @@ def predict(
     if isinstance(prediction, ClassPrediction):
         prediction.split = normals is not None
     return prediction
-
-
-def _claimed(parts: Sequence[Tensor], rows: int) -> list[Tensor]:
-    require_memory(
-        rows * sum(part[:, 0].numel() * part.element_size() for part in parts),
-        torch.device("cpu"),
-        f"{len(parts[0]):,} draws for {rows:,} rows of {parts[0][0, 0].numel():,} outputs",
-        "Ask for fewer draws, or predict fewer rows at a time.",
-    )
-    return [part.new_empty((len(part), rows, *part.shape[2:]), device="cpu") for part in parts]
 
 
 def _check_finite(outputs: Tensor, spread: Spread, first_row: int) -> None:

@@ -1,6 +1,5 @@
 """The result of `laplace`: a posterior and a Pyro guide."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -21,6 +20,7 @@ from bnnkit.model.bnn import BNN
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction
 
+_NUMBERS = ("precision_factor", "logit_scale", "log_evidence")
 _STRUCTURES = {"diag": "diagonal", "kron": "Kronecker-factored", "full": "full"}
 _TUNINGS = {
     "marglik": "tuned by marginal likelihood",
@@ -52,7 +52,6 @@ class Laplace(Posterior):
         linear: Linearisation,
         blocks: Sequence[Block],
         settings: Mapping[str, Any],
-        *,
         precision_factor: float,
         logit_scale: float,
         log_evidence: float,
@@ -155,24 +154,12 @@ class Laplace(Posterior):
         return [*facts, f"log evidence {self.log_evidence:,.2f}"]
 
     @classmethod
-    def restore(
-        cls,
-        bnn: BNN,
-        method: str,
-        settings: dict[str, Any],
-        tensors: dict[str, Tensor],
-        state: dict[str, Any],
-    ) -> Self:
-        weights = unnest("centre", tensors)
+    def restore(cls, bnn: BNN, tensors: dict[str, Tensor], header: dict[str, Any]) -> Self:
+        weights, state = unnest("centre", tensors), header["state"]
         centre = Draw({name: weights[name] for name in bnn.sites}, unnest("statistics", tensors))
-        return cls(
-            Linearisation(CentredNet(bnn, centre), Plan(**state["plan"])),
-            [Block(**unnest(f"blocks/{place}", tensors)) for place in range(state["blocks"])],
-            settings,
-            precision_factor=state["precision_factor"],
-            logit_scale=state["logit_scale"],
-            log_evidence=state["log_evidence"],
-        )
+        linear = Linearisation(CentredNet(bnn, centre), Plan(**state["plan"]))
+        blocks = [Block(**unnest(f"blocks/{place}", tensors)) for place in range(state["blocks"])]
+        return cls(linear, blocks, header["settings"], *(state[name] for name in _NUMBERS))
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = nest("centre", self._centre.weights)
@@ -180,13 +167,8 @@ class Laplace(Posterior):
         for place, block in enumerate(self._blocks):
             parts = {name: part for name, part in block._asdict().items() if part is not None}
             tensors |= nest(f"blocks/{place}", parts)
-        return tensors, {
-            "plan": dataclasses.asdict(self._linear.plan),
-            "blocks": len(self._blocks),
-            "precision_factor": self.precision_factor,
-            "logit_scale": self.logit_scale,
-            "log_evidence": self.log_evidence,
-        }
+        state = {"plan": vars(self._linear.plan), "blocks": len(self._blocks)}
+        return tensors, state | {name: getattr(self, name) for name in _NUMBERS}
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
         bnn, normals = self.bnn, None

@@ -11,9 +11,8 @@ from torch import Tensor
 from bnnkit.data.batches import Minibatches
 from bnnkit.laplace import links
 from bnnkit.laplace.blocks import Spread, spread_of
-from bnnkit.laplace.evidence import Evidence
 from bnnkit.laplace.linearisation import Linearisation, Local
-from bnnkit.laplace.survey import Survey
+from bnnkit.laplace.survey import Evidence, Survey
 from bnnkit.metrics.probabilities import entropy_of
 
 # Both are factors on the precision that maximises the evidence.

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bnnkit.checks import check_positive
-from bnnkit.data.arrays import as_tensor, check_finite
-from bnnkit.data.constants import constant
+from bnnkit.data.arrays import as_tensor, check_finite, constant
 from bnnkit.likelihoods.base import Likelihood, Quantity, ScalePrior
 from bnnkit.likelihoods.fisher import Fisher, in_runs
 from bnnkit.metrics.mixture import PIECE, GaussianMixture

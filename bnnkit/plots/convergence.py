@@ -1,6 +1,6 @@
 """Pictures of the evidence behind a verdict. Each takes the report that `diagnose` returns."""
 
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -26,15 +26,9 @@ from bnnkit.plots.style import (
 )
 from bnnkit.variational.posterior import VariationalFit
 
+Diagnosed = Any  # a Report, which is of a higher layer, or its Diagnostics
+
 _MOST_TENSORS = 12
-
-
-class HasDiagnostics(Protocol):
-    @property
-    def diagnostics(self) -> Diagnostics: ...
-
-
-Diagnosed = Diagnostics | HasDiagnostics
 
 
 def rhat(report: Diagnosed, *, ax: Axes | None = None) -> Axes:

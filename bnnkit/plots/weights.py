@@ -20,7 +20,7 @@ from bnnkit.plots.style import (
     legend,
     literal,
 )
-from bnnkit.weights import covariance, weight_statistics
+from bnnkit.weights import families, weight_statistics
 from bnnkit.weights.families import DF_RANGE
 from bnnkit.weights.fitting import FEWEST_VALUES, Fits
 from bnnkit.weights.tensors import TrainedNets, parameters_of
@@ -127,7 +127,7 @@ def weight_covariance(
     if across == "taps" and fits.tap_covariance is not None:
         matrix = fits.tap_covariance
     else:
-        units = covariance.by_unit(fits.filters, across)[0, :_MOST_UNITS]
+        units = families.by_unit(fits.filters, across)[0, :_MOST_UNITS]
         rows = units.reshape(len(units), -1)
         matrix = rows @ rows.T
     matrix = matrix / (matrix.diagonal().mean() or 1.0)

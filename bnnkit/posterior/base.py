@@ -1,7 +1,7 @@
 """The result of any method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -81,14 +81,7 @@ class Posterior(ABC):
         """
         count = check_count("n", n)
         with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
-            bnn, size = self.bnn, sum(site.size for site in self.bnn.sites.values())
-            what = f"{count:,} draws of {size:,} weights"
-            require_memory(count * size * bnn.dtype.itemsize, bnn.device, what, "Take fewer.")
-            draws = {name: s.loc.new_empty(count, *s.shape) for name, s in bnn.sites.items()}
-            for place, draw in enumerate(self._draws(count, generator)):
-                for name, values in draws.items():
-                    values[place] = bnn.network.pinned(name, draw.weights[name])
-            return draws
+            return collect(self.bnn, count, lambda: self._draws(count, generator), "Take fewer.")
 
     def to_module(self, *, seed: int | None = None) -> torch.nn.Module:
         """One random draw as a plain copy of the net, in eval mode.
@@ -135,20 +128,8 @@ class Posterior(ABC):
 
     @classmethod
     @abstractmethod
-    def restore(
-        cls,
-        bnn: BNN,
-        method: str,
-        settings: dict[str, Any],
-        tensors: dict[str, Tensor],
-        state: dict[str, Any],
-    ) -> Self:
-        """The inverse of `_state`, for `bk.load`. The tensors have been `placed`."""
-
-    @classmethod
-    def placed(cls, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-        """A file's tensors where `restore` expects them: on the model's device."""
-        return {name: tensor.to(device) for name, tensor in tensors.items()}
+    def restore(cls, bnn: BNN, tensors: dict[str, Tensor], header: dict[str, Any]) -> Self:
+        """The inverse of `save`, for `bk.load`. The tensors are those of `_state`."""
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
         outputs, sites = self._outputs(x, self._draws(count, generator), count)
@@ -172,7 +153,7 @@ class Posterior(ABC):
         pieces = [rows for rows, _ in in_pieces(x)]
         for places, block, rows, results in over_draws(self.bnn, run, draws, count, pieces):
             if not len(outputs):
-                outputs = _room_for_outputs(count, count_rows(x), results[0, 0])
+                outputs = room_for_outputs(count, count_rows(x), results[0, 0])
             outputs[places, rows] = results
             for name, values in sites.items():
                 values[places] = block.weights[name]
@@ -196,9 +177,20 @@ def make_prediction(bnn: BNN, outputs: Tensor, sites: Sequence[Tensor], index: A
     return RegressionPrediction(law.draws, law.noise, mixture=law, columns=names, index=index)
 
 
-def _room_for_outputs(draws: int, rows: int, one_row: Tensor) -> Tensor:
-    cpu = torch.device("cpu")
+def collect(bnn: BNN, count: int, draws: Callable[[], Any], fix: str) -> dict[str, Tensor]:
+    """The weights of `count` draws, as {name: tensor [count, ...]}. Room is checked first."""
+    size = sum(site.size for site in bnn.sites.values())
+    what = f"{count:,} draws of {size:,} weights"
+    require_memory(count * size * bnn.dtype.itemsize, bnn.device, what, fix)
+    weights = {name: site.loc.new_empty(count, *site.shape) for name, site in bnn.sites.items()}
+    for place, draw in enumerate(draws()):
+        for name, values in weights.items():
+            values[place] = bnn.network.pinned(name, draw.weights[name])
+    return weights
+
+
+def room_for_outputs(draws: int, rows: int, one_row: Tensor) -> Tensor:
     what = f"The outputs of {draws:,} draws for {rows:,} rows"
     fix = "Predict fewer rows at a time, or pass fewer draws=."
-    require_memory(draws * rows * one_row.nbytes, cpu, what, fix)
-    return one_row.new_empty((draws, rows, *one_row.shape), device=cpu)
+    require_memory(draws * rows * one_row.nbytes, torch.device("cpu"), what, fix)
+    return one_row.new_empty((draws, rows, *one_row.shape), device="cpu")

@@ -11,7 +11,6 @@ from bnnkit.data.batches import Batch
 from bnnkit.data.inputs import in_pieces, map_inputs
 from bnnkit.errors import warn
 from bnnkit.files import nest, unnest
-from bnnkit.memory import fits_with_room
 from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.posterior.arviz_bridge import to_arviz
 from bnnkit.posterior.base import Posterior
@@ -139,32 +138,14 @@ class Samples(Posterior):
         return [counts, *super().describe()]
 
     @classmethod
-    def placed(cls, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-        """Draws that would crowd the device stay in their file."""
-        draws = nest("weights", unnest("weights", tensors))
-        if fits_with_room(sum(w.nbytes for w in draws.values()), device):
-            return super().placed(tensors, device)
-        return super().placed({n: t for n, t in tensors.items() if n not in draws}, device) | draws
-
-    @classmethod
-    def restore(
-        cls,
-        bnn: BNN,
-        method: str,
-        settings: dict[str, Any],
-        tensors: dict[str, Tensor],
-        state: dict[str, Any],
-    ) -> Self:
-        weights = unnest("weights", tensors)
-        return cls.of_run(
-            bnn,
-            {name: weights[name] for name in bnn.sites},
-            method,
-            settings,
-            stats={name: stat.cpu() for name, stat in unnest("stats", tensors).items()},
-            statistics=unnest("statistics", tensors),
-            draws_per_cycle=state["draws_per_cycle"],
-        )
+    def restore(cls, bnn: BNN, tensors: dict[str, Tensor], header: dict[str, Any]) -> Self:
+        found = unnest("weights", tensors)
+        weights = {name: found[name] for name in bnn.sites}
+        samples = cls.of_run(bnn, weights, header["method"], header["settings"])
+        samples.stats = {name: stat.cpu() for name, stat in unnest("stats", tensors).items()}
+        samples.statistics = unnest("statistics", tensors)
+        samples.draws_per_cycle = header["state"]["draws_per_cycle"]
+        return samples
 
     def _measure_statistics(self, run: Run) -> None:
         if run.bnn.network.has_statistics:
@@ -201,17 +182,14 @@ class Samples(Posterior):
         order = torch.randperm(total, generator=generator, device=generator.device).tolist()
         return Lookup((order[place % total] for place in range(count)), self._draw, self._block)
 
-    def _draw(self, place: int) -> Draw:
-        at, device = divmod(place, self.draws), self.bnn.device
+    def _draw(self, place: Any) -> Draw:
+        at, device = (place // self.draws, place % self.draws), self.bnn.device
         weights = {name: w[at].to(device) for name, w in self.weights.items()}
         return Draw(weights, {name: s[at] for name, s in self.statistics.items()})
 
     def _block(self, places: list[int]) -> Draw:
         """`_draw` of each place, with a leading dimension."""
-        flat = torch.tensor(places, device="cpu")
-        at, device = (flat // self.draws, flat % self.draws), self.bnn.device
-        weights = {name: w[at].to(device) for name, w in self.weights.items()}
-        return Draw(weights, {name: s[at] for name, s in self.statistics.items()})
+        return self._draw(torch.tensor(places, device="cpu"))
 
     def _sums(self, function: Callable[[Draw, Piece], Tensor], pieces: Sequence[Piece]) -> Tensor:
         """For each stored draw, the sum of `function` over `pieces`, as [chains, draws]."""

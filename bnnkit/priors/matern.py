@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import check_choice, check_positive
-from bnnkit.data.constants import constant
+from bnnkit.data.arrays import constant
 from bnnkit.priors.base import AddScore, Prior
 from bnnkit.priors.independent import Gaussian
 

@@ -13,10 +13,9 @@ from bnnkit.files import nest, unnest
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.guides.rank_one import OBJECTIVES
-from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN
 from bnnkit.model.site import Site
-from bnnkit.posterior.base import Draw, Posterior
+from bnnkit.posterior.base import Draw, Posterior, collect
 from bnnkit.posterior.over_draws import stacked
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
@@ -69,13 +68,8 @@ class VariationalFit(Samples):
     @cached_property
     def weights(self) -> dict[str, Tensor]:  # type: ignore[override]
         """The stored draws, as {name: tensor [chains, draws, ...]}. They are built on first use."""
-        sites, count = self.bnn.sites, self.default_draws
-        size = count * sum(site.size for site in sites.values()) * self.bnn.dtype.itemsize
-        require_memory(size, self.bnn.device, f"{count:,} draws", "Take fewer with sample(n).")
-        weights = {name: self._noise.new_empty(count, *s.shape) for name, s in sites.items()}
-        for place in range(count):
-            for name, value in self._draw(place).weights.items():
-                weights[name][place] = self.bnn.network.pinned(name, value)
+        places, fix = range(self.default_draws), "Take fewer with sample(n)."
+        weights = collect(self.bnn, len(places), lambda: map(self._draw, places), fix)
         return {name: w.unflatten(0, (self.chains, -1)) for name, w in weights.items()}
 
     def guide(self, chain: int = 0, cycle: int = -1) -> Guide:
@@ -150,17 +144,10 @@ class VariationalFit(Samples):
         return [counts, *self._family.describe(), *Posterior.describe(self)]
 
     @classmethod
-    def restore(
-        cls,
-        bnn: BNN,
-        method: str,
-        settings: dict[str, Any],
-        tensors: dict[str, Tensor],
-        state: dict[str, Any],
-    ) -> Self:
+    def restore(cls, bnn: BNN, tensors: dict[str, Tensor], header: dict[str, Any]) -> Self:
         trace = ElboTrace(**{name: t.cpu() for name, t in unnest("trace", tensors).items()})
-        family = restore_family(bnn, state["family"])
-        fit = cls(family, settings, tensors["parameters"], tensors["noise"], trace)
+        family = restore_family(bnn, header["state"]["family"])
+        fit = cls(family, header["settings"], tensors["parameters"], tensors["noise"], trace)
         fit.statistics = unnest("statistics", tensors)
         return fit
 

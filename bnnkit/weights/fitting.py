@@ -12,7 +12,7 @@ import pandas as pd
 
 from bnnkit import priors
 from bnnkit.errors import warn
-from bnnkit.weights import covariance
+from bnnkit.weights import families
 from bnnkit.weights.families import Fit, fit_independent
 from bnnkit.weights.tensors import Parameter, TrainedNets, parameters_of
 
@@ -75,10 +75,10 @@ class Fits:
         kernel = self.parameter.role.kernel
         if self.filters is None or kernel is None:
             return
-        if 1 < math.prod(kernel) <= covariance.MOST_TAPS:
-            self.tap_covariance = covariance.tap_covariance(self.filters)
-            prior, gain = covariance.fit_matern(self.tap_covariance, kernel)
-            gain *= len(covariance.live_filters(self.filters)) / self.values.size
+        if 1 < math.prod(kernel) <= families.MOST_TAPS:
+            self.tap_covariance = families.tap_covariance(self.filters)
+            prior, gain = families.fit_matern(self.tap_covariance, kernel)
+            gain *= len(families.live_filters(self.filters)) / self.values.size
             self.families["matern"] = Fit(prior, self.families["gaussian"].log_likelihood + gain)
 
     def _warn_of_unequal_nets(self) -> None:
@@ -181,9 +181,9 @@ def _row(fits: Fits) -> dict[str, Any]:
         elif isinstance(prior, priors.Matern):
             row["lengthscale"] = prior.lengthscale
     if fits.tap_covariance is not None and (kernel := parameter.role.kernel):
-        row["tap_correlation"] = covariance.neighbour_correlation(fits.tap_covariance, kernel)
+        row["tap_correlation"] = families.neighbour_correlation(fits.tap_covariance, kernel)
     if fits.filters is not None:
         for side in ("input", "output"):
-            units = covariance.by_unit(fits.filters, f"{side}s")
-            row[f"{side}_correlation"] = covariance.unit_correlation(units)
+            units = families.by_unit(fits.filters, f"{side}s")
+            row[f"{side}_correlation"] = families.unit_correlation(units)
     return row

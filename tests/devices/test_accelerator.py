@@ -8,11 +8,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import bnnkit as bk
-from bnnkit import memory
+from bnnkit import loading, memory
 from bnnkit.data.batches import Batch
 from bnnkit.data.inputs import map_inputs, named_inputs
 from bnnkit.gradients.joint import JointGradient
-from bnnkit.posterior import samples as samples_module
 from bnnkit.run.context import start_run
 from tests.architectures import ARCHITECTURES, dense, example
 from tests.devices.methods import QUIET, STEPPING
@@ -189,7 +188,7 @@ def test_draws_that_outgrow_the_device_wait_on_the_host(method, device, monkeypa
     net = nn.Sequential(nn.Embedding(5, 3, padding_idx=0), nn.Flatten(), nn.BatchNorm1d(3))
     bnn, fit = bk.lift(net.double()), STEPPING[method]
     expected = fit(bnn, (x, y), device=device, compile=False).predict(x, seed=0).draws
-    for module in (memory, samples_module):
+    for module in (memory, loading):
         monkeypatch.setattr(module, "fits_with_room", lambda size, device: False)
     posterior = fit(bnn, (x, y), device=device, compile=False)
     posterior.save(tmp_path / "fit.safetensors")

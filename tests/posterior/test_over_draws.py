@@ -11,7 +11,7 @@ from torch.distributions import Categorical, Normal
 
 import bnnkit as bk
 from bnnkit.data import inputs
-from bnnkit.posterior import base, over_draws
+from bnnkit.posterior import over_draws
 from tests.architectures import ARCHITECTURES, call, dense, example
 from tests.devices.spies import Allocations
 
@@ -70,7 +70,7 @@ def test_any_count_of_draws_and_any_block_size_keep_the_order(count, rows, room)
 
 
 def test_inferred_noise_stays_with_its_draw_in_the_units_of_y(monkeypatch):
-    monkeypatch.setattr(base, "PIECE", 100)
+    monkeypatch.setattr("bnnkit.likelihoods.regression.PIECE", 100)
     x, y = torch.randn(12, 4), 50 + 9 * torch.randn(12, 3)
     samples = prior_samples(bk.lift(dense(), likelihood=bk.likelihoods.Gaussian(standardize=y)))
     mean = by_plain_nets(samples, x) * y.std(0, correction=0) + y.mean(0)
@@ -82,7 +82,7 @@ def test_inferred_noise_stays_with_its_draw_in_the_units_of_y(monkeypatch):
 
 
 def test_predicted_noise_is_split_from_the_means(monkeypatch):
-    monkeypatch.setattr(base, "PIECE", 100)
+    monkeypatch.setattr("bnnkit.likelihoods.regression.PIECE", 100)
     x, y = torch.randn(12, 4), 50 + 9 * torch.randn(12, 2)
     samples = prior_samples(bk.lift(nn.Linear(4, 4), likelihood=bk.likelihoods.Heteroscedastic(y)))
     z, raw = by_plain_nets(samples, x).chunk(2, dim=-1)
