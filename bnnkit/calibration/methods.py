@@ -17,7 +17,7 @@ from bnnkit.metrics.probabilities import (
     ClassProbabilities,
     as_probabilities,
     class_names,
-    true_classes,
+    weighted_rows,
 )
 
 MOST_DIRICHLET_CLASSES = 200
@@ -98,7 +98,7 @@ def _fit(
 
 
 def _calibration_rows(table: ClassProbabilities, y: object) -> tuple[Tensor, Tensor, float]:
-    truth = true_classes(table, y).flatten()
+    table, truth, _ = weighted_rows(table, y)
     if len(truth) < 2:
         raise ValueError("Calibration got one row. Give held-out rows, a few hundred if you can.")
     log_zero = choose_log_zero(table)

@@ -1,6 +1,6 @@
 """Array-likes and the fixed numbers of a prior or a likelihood, as tensors."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -69,7 +69,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
     return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
 
 
-def check_finite(values: Tensor, name: str, first_row: int = 0) -> None:
+def check_finite(values: Tensor, name: str, first_row: int = 0, fix: str = "") -> None:
     # The sum settles nearly every case, and takes no memory.
     if not values.is_floating_point() or values.sum().isfinite() or values.isfinite().all():
         return
@@ -80,8 +80,24 @@ def check_finite(values: Tensor, name: str, first_row: int = 0) -> None:
     raise ValueError(
         f"{name} has {'NaN' if value != value else value} in row {first_row + row}{column} "
         f"(counting from 0), and {len(places)} non-finite values in all. "
-        "Drop those rows or fill the values in."
+        f"Drop those rows or fill the values in.{fix}"
     )
+
+
+def padded(pieces: Sequence[Tensor], dim: int = 0, fill: float | None = None) -> Tensor:
+    """Joined along `dim`. Where a piece is shorter, `fill` or else its last entry goes on."""
+    sizes = [max(each) for each in zip(*(piece.shape for piece in pieces), strict=True)]
+    grown = []
+    for piece in pieces:
+        for axis, (own, size) in enumerate(zip(piece.shape, sizes, strict=True)):
+            if axis != dim and own < size:
+                piece = piece.index_select(
+                    axis, torch.arange(size, device=piece.device).clamp(max=own - 1)
+                )
+                if fill is not None:
+                    piece.narrow(axis, own, size - own).fill_(fill)
+        grown.append(piece)
+    return torch.cat(grown, dim)
 
 
 def _from_pandas(values: Any, name: str) -> np.ndarray:

@@ -27,6 +27,7 @@ class ArrayRows:
     x: Inputs
     y: Tensor
     need_company: bool = False  # whether the net cannot be fitted to one row, as with BatchNorm
+    weighted: bool = False  # whether y is packed with weights, as `data.weights` lays out
 
     def __len__(self) -> int:
         return len(self.y)
@@ -43,6 +44,7 @@ class DatasetRows:
     source: LazyRows
     encode: Callable[[Inputs, Any], Batch]
     need_company: bool = False
+    weighted: bool = False
 
     def __len__(self) -> int:
         return len(self.source.rows)

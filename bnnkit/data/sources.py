@@ -11,7 +11,8 @@ from torch.utils import data as torch_data
 
 from bnnkit.checks import listed
 from bnnkit.data.arrays import is_pandas, is_reordered
-from bnnkit.data.inputs import Inputs, as_inputs, join_rows
+from bnnkit.data.inputs import Inputs, Ragged, as_rows, join_rows, row_shapes
+from bnnkit.data.weights import joined_targets, with_weights
 
 _TARGET_KEYS = ("y", "label", "labels", "target", "targets")
 _SCAN_ROWS = 256
@@ -58,19 +59,21 @@ def open_data(data: Any) -> tuple[Any, Any] | LazyRows:
         return source
     if _is_list_of_items(data):
         return _split_batch(_stacked(data))
-    if not isinstance(data, tuple | list) or len(data) != 2:
+    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         length = f" of length {len(data)}" if isinstance(data, tuple | list) else ""
         raise TypeError(
-            "data must be a pair (x, y), a list of such pairs, a Dataset or a DataLoader, got "
-            f"{type(data).__name__}{length}."
+            "data must be a pair (x, y), a triple (x, y, weights), a list of such pairs, a Dataset "
+            f"or a DataLoader, got {type(data).__name__}{length}."
         )
-    x, y = data
+    x, y, *weights = data
+    if isinstance(x, Ragged):
+        return x.source
     if is_pandas(x) and is_reordered(x.index, y):
         raise ValueError(
             "x and y have the same index in different orders, so their rows may not belong "
             "together. Pass y.loc[x.index], or y.to_numpy() to pair them by position."
         )
-    return x, y
+    return x, with_weights(y, *weights)
 
 
 def held_out(data: Any) -> tuple[Any, Any]:
@@ -79,11 +82,11 @@ def held_out(data: Any) -> tuple[Any, Any]:
     if not isinstance(source, LazyRows):
         return source
     inputs, targets = zip(*source.scan(), strict=True)
-    return join_rows(list(inputs)), join_targets(targets)
-
-
-def join_targets(pieces: Sequence[Any]) -> Any:
-    return torch.cat(list(pieces)) if isinstance(pieces[0], Tensor) else np.concatenate(pieces)
+    if len(set(map(row_shapes, inputs))) == 1:
+        return join_rows(list(inputs)), joined_targets(targets)
+    ragged = Ragged(inputs)
+    ragged.source = source
+    return ragged, joined_targets(targets)
 
 
 def _open_loader(data: Any) -> LazyRows:
@@ -105,7 +108,9 @@ def _open_loader(data: Any) -> LazyRows:
     if len(set(rows)) < len(rows):
         raise ValueError(
             "The DataLoader's sampler repeats rows, which would count them twice in the "
-            "posterior. Use one that visits each row once, such as shuffle=True."
+            "posterior. Use one that visits each row once, such as shuffle=True. To make some "
+            "rows count more, give row weights, data=(x, y, weights), or the likelihood's "
+            "class_weight."
         )
     collate = None if data.collate_fn is torch_data.default_collate else data.collate_fn
     return LazyRows(dataset, rows, collate, data.num_workers)
@@ -117,7 +122,8 @@ def _is_list_of_items(data: Any) -> bool:
         return False
     pairs = tuple if len(data) == 2 else tuple | list
     return all(isinstance(item, Mapping) for item in data) or all(
-        isinstance(item, pairs) and len(item) == 2 for item in data
+        isinstance(item, pairs) and len(item) in ((2, 3) if isinstance(item, tuple) else (2,))
+        for item in data
     )
 
 
@@ -145,6 +151,10 @@ def _with_arrays(item: Any) -> Any:
     return [as_field(value) for value in item] if isinstance(item, tuple | list) else item
 
 
+def _could_be_weights(values: Any) -> bool:
+    return isinstance(values, Tensor) and (values.is_floating_point() or values.dtype == torch.bool)
+
+
 def _split_batch(batch: Any) -> tuple[Inputs, Any]:
     if isinstance(batch, Mapping):
         keys = [key for key in _TARGET_KEYS if key in batch]
@@ -154,10 +164,13 @@ def _split_batch(batch: Any) -> tuple[Inputs, Any]:
                 f"named one of {listed(_TARGET_KEYS)}."
             )
         inputs = {key: value for key, value in batch.items() if key != keys[0]}
-        return as_inputs(inputs), batch[keys[0]]
+        return as_rows(inputs), batch[keys[0]]
+    # Whole numbers in third place are more often an index or an id than a weight.
+    if isinstance(batch, tuple | list) and len(batch) == 3 and _could_be_weights(batch[2]):
+        return as_rows(batch[0]), with_weights(batch[1], batch[2])
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise TypeError(
-            "Each item of the data must be a pair (x, y) or a dict. "
+            "Each item of the data must be a pair (x, y), (x, y, float weight) or a dict. "
             "Give several inputs as ({argument name: tensor}, y)."
         )
-    return as_inputs(batch[0]), batch[1]
+    return as_rows(batch[0]), batch[1]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from bnnkit.data import held_out
-from bnnkit.data.inputs import as_inputs, check_inputs_finite, map_inputs, slice_rows
+from bnnkit.data.inputs import Ragged, as_inputs, check_inputs_finite, map_inputs, slice_rows
 from bnnkit.errors import DivergenceError
 from bnnkit.lab.plan import Cell
 from bnnkit.likelihoods.base import Likelihood
@@ -174,7 +174,7 @@ def prepare_job(
 
 
 def _try_inputs(bnn: BNN, x: Any) -> None:
-    inputs = as_inputs(x, bnn.schema.columns)
+    inputs = as_inputs(x[0] if isinstance(x, Ragged) else x, bnn.schema.columns)
     check_inputs_finite(inputs)
     rows = bnn.conversion(inputs)(slice_rows(inputs, 0, _TRIAL_ROWS))
     bnn.network(bnn.net_weights(), map_inputs(Tensor.clone, rows))

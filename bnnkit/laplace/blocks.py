@@ -1,13 +1,14 @@
 """The curvature by the whitened weights, as independent blocks in their eigenbases."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bnnkit.laplace.linearisation import Local, Plan
 from bnnkit.laplace.taps import HeadJacobian, Jacobian, gram
+from bnnkit.likelihoods.fisher import from_runs
 
 
 class Block(NamedTuple):
@@ -43,22 +44,27 @@ class Curvature:
         factored = [plan.structure == "kron" and name in plan.factored for name in plan.sites]
         self._is_factored = [True] if plan.structure == "full" else factored
         self._sums: list[list[Tensor]] = []
-        self._positions = [0] * len(self._is_factored)
+        self._positions: list[Any] = [0] * len(self._is_factored)
 
-    def add(self, local: Local) -> None:
+    def add(self, local: Local, weights: Tensor) -> None:
+        """`weights`, one per row or per run of outputs, say how much the inputs there count."""
         output_grams: dict[int, Tensor] = {}  # A layer's weight and bias often have the same.
         for place, jacobian in enumerate(local.jacobians):
+            rows, positions = jacobian.inputs.shape[:2]
+            is_by_run = isinstance(jacobian, HeadJacobian)
+            shares = weights if is_by_run else weights.mean(1, keepdim=True).expand(rows, positions)
             if self._is_factored[place]:
                 if id(jacobian.grads) not in output_grams:
                     output_grams[id(jacobian.grads)] = jacobian.output_gram()
-                terms = [output_grams[id(jacobian.grads)], gram(jacobian.inputs)]
+                inputs = jacobian.inputs * shares.sqrt().to(jacobian.inputs)[..., None, None]
+                terms = [output_grams[id(jacobian.grads)], gram(inputs)]
             else:
                 terms = [jacobian.squares()]
             if place == len(self._sums):
                 self._sums.append([torch.zeros_like(t, dtype=torch.float64) for t in terms])
             for total, term in zip(self._sums[place], terms, strict=True):
                 total.add_(term)
-            self._positions[place] += jacobian.inputs.shape[:2].numel()
+            self._positions[place] += shares.sum()
 
     def blocks(self, dtype: torch.dtype) -> list[Block]:
         if not all(total.isfinite().all() for sums in self._sums for total in sums):
@@ -83,11 +89,15 @@ class Spread(NamedTuple):
 
     variances: Tensor  # [runs, width]
     basis: Tensor | None  # [runs, width, width], one for all runs, or None for the identity
+    shape: torch.Size  # of the outputs
+    dim: int  # along which their runs lie
 
     def marginal(self) -> Tensor:
-        if self.basis is None:
-            return self.variances
-        return (self.variances.unsqueeze(1) @ self.basis.square().mT).squeeze(1)
+        """Shaped like the outputs."""
+        runs = self.variances
+        if self.basis is not None:
+            runs = runs.unsqueeze(1) @ self.basis.square().mT
+        return from_runs(runs, self.shape, self.dim)
 
     def covariance(self) -> Tensor:
         if self.basis is None:
@@ -95,16 +105,21 @@ class Spread(NamedTuple):
         return (self.basis * self.variances.unsqueeze(1)) @ self.basis.mT
 
     def deviations(self, normals: Tensor) -> Tensor:
-        """[draws, width] to [draws, runs, width], by the one square root that is symmetric."""
+        """[draws, width] to [draws, *shape], by the one square root that is symmetric."""
         scale = self.variances.sqrt().unsqueeze(1)
-        if self.basis is None:
-            return (normals * scale).transpose(0, 1)
-        return ((normals @ self.basis * scale) @ self.basis.mT).transpose(0, 1)
+        runs = (
+            normals * scale
+            if self.basis is None
+            else (normals @ self.basis * scale) @ self.basis.mT
+        )
+        dim = self.dim % len(self.shape) + 1
+        return from_runs(runs.transpose(0, 1), (len(normals), *self.shape), dim)
 
 
 def spread_of(local: Local, blocks: Sequence[Block], plan: Plan) -> Callable[[float], Spread]:
     """J Cov J' as a function of the prior precision, with all that is free of it done once."""
     terms = [_projected(j, block) for j, block in zip(local.jacobians, blocks, strict=True)]
+    layout = local.outputs.shape, plan.dim
 
     def spread(precision: float) -> Spread:
         total = sum(
@@ -113,10 +128,10 @@ def spread_of(local: Local, blocks: Sequence[Block], plan: Plan) -> Callable[[fl
         )
         assert isinstance(total, Tensor)
         if plan.is_head:  # Its weight and bias share their basis.
-            return Spread(total, None if blocks[0].left is None else blocks[0].left[0])
+            return Spread(total, None if blocks[0].left is None else blocks[0].left[0], *layout)
         is_finite = total.isfinite().flatten(1).all(1, keepdim=True)
         variances, basis = _eigenpairs(total.where(is_finite.unsqueeze(2), 0), local.outputs.dtype)
-        return Spread(variances.where(is_finite, torch.nan).to(basis), basis)
+        return Spread(variances.where(is_finite, torch.nan).to(basis), basis, *layout)
 
     return spread
 

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, count_rows, in_pieces, map_inputs, slice_rows
 from bnnkit.laplace.taps import Call, HeadJacobian, Jacobian, Taps
-from bnnkit.likelihoods.fisher import Fisher, in_runs
+from bnnkit.likelihoods.fisher import Fisher
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Network
 from bnnkit.model.site import Site
@@ -54,9 +55,10 @@ class Plan:
     sites: list[str]
     tapped: list[str]  # used only by known layers that keep the rows apart. The rest go row by row.
     factored: list[str]  # of those, the ones of dense and convolution layers
-    is_head: bool  # one dense layer that gives the outputs, which needs no autograd
-    width: int  # of the last dimension of the outputs
+    is_head: bool  # one dense layer or convolution that gives the outputs, which needs no autograd
+    width: int  # of a run of outputs, whose covariance is kept
     vectorise: bool = False
+    dim: int = -1  # of the outputs, along which those runs lie
 
 
 class Local(NamedTuple):
@@ -108,9 +110,9 @@ class Linearisation:
     def pieces(
         self,
         batches: Iterable[tuple[Inputs, Tensor | None]],
-        fisher: Callable[[Tensor], Fisher] | None = None,
+        with_fisher: Callable[..., Fisher] | None = None,
     ) -> Iterator[tuple[Local, Any]]:
-        """Each run of rows with its targets. With `fisher`, the Jacobians are multiplied by √Λ.
+        """Each run of rows with its targets. `with_fisher(outputs, y)`, Jacobians are times √Λ.
 
         The first run is one row, which shows how many fit in memory.
         """
@@ -119,9 +121,11 @@ class Linearisation:
             for rows, x in in_pieces(batch):
                 start = 0
                 while start < count_rows(x):
+                    own = None if y is None else y[rows][start : start + most]
+                    fisher = with_fisher and partial(with_fisher, y=own)
                     local = self._local(slice_rows(x, start, start + most), fisher)
                     count = len(local.outputs)
-                    yield local, None if y is None else y[rows][start : start + count]
+                    yield local, own
                     size = sum(jacobian.footprint() for jacobian in local.jacobians)
                     size += _OUTPUT_COPIES * local.outputs.numel() * (fisher is None)
                     start, most = start + count, max(1, _PIECE_NUMBERS * count // size)
@@ -133,11 +137,13 @@ class Linearisation:
             attached = self.net(x, taps=taps)
             outputs = attached.detach()
             _check_calls(taps.calls, plan.tapped, rows)
+            weighting = (
+                fisher(outputs) if fisher else Fisher(outputs.new_ones(()).expand_as(outputs))
+            )
+            weighting = replace(weighting, dim=plan.dim)
             if plan.is_head:
-                return Local(outputs, self._head(taps.calls[0], rows, fisher and fisher(outputs)))
-            weighting = fisher(outputs) if fisher else Fisher(torch.ones_like(in_runs(outputs)))
+                return Local(outputs, self._head(taps.calls[0], rows, fisher and weighting))
             seeds = torch.stack([root.to(outputs) for root in weighting.roots()])
-            seeds = seeds.view(-1, *outputs.shape)
             found = tapped_jacobians(attached, taps.calls, seeds)
             if rest := [name for name in plan.sites if name not in plan.tapped]:
                 found |= row_jacobians(self.net, x, rest, seeds, vectorise=plan.vectorise)

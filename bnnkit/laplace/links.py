@@ -13,7 +13,7 @@ from bnnkit.likelihoods.base import Likelihood
 from bnnkit.metrics.mixture import GaussianMixture, check_level
 from bnnkit.model.bnn import BNN
 from bnnkit.posterior.base import make_prediction, room_for_outputs
-from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction
+from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction, under
 
 MOST_KEPT_DRAWS = 2**26  # numbers. Beyond it, a prediction of classes keeps only their summary.
 
@@ -71,13 +71,12 @@ def shared_normals(
 
 def draws_of(outputs: Tensor, spread: Spread, normals: Tensor) -> Tensor:
     """[draws, *outputs.shape]. Every row gets the same normals, so its batch does not matter."""
-    return outputs + spread.deviations(normals).reshape(-1, *outputs.shape)
+    return outputs + spread.deviations(normals)
 
 
 def probit_of(outputs: Tensor, spread: Spread) -> Tensor:
     """Logits whose softmax approximates the mean of the softmax, as [1, *outputs.shape]."""
-    variance = spread.marginal().view(outputs.shape)
-    return (outputs / (1 + math.pi / 8 * variance).sqrt()).unsqueeze(0)
+    return (outputs / (1 + math.pi / 8 * spread.marginal()).sqrt()).unsqueeze(0)
 
 
 def exact_moments(
@@ -85,8 +84,8 @@ def exact_moments(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Under a quadratic likelihood: the mean, its sd and the noise sd, in the units of y."""
     mean, noise = likelihood.moments(outputs, *sites)
-    information = likelihood.fisher(outputs.double(), *sites).d.view_as(mean)
-    return mean, (noise * (information * variance.view_as(mean)).sqrt()).to(mean), noise
+    information = likelihood.fisher(outputs.double(), mean.new_ones(()), *sites).d
+    return mean, (noise * (information * variance).sqrt()).to(mean), noise
 
 
 def predict(
@@ -114,18 +113,21 @@ def predict(
             piece = make_prediction(bnn, draws.cpu(), [], None)
             parts = [piece.log_probs.unsqueeze(0), piece.aleatoric.unsqueeze(0)]
         elif likelihood.is_quadratic:
-            parts += [outputs.unsqueeze(0), spread.marginal().view(1, *outputs.shape)]
+            parts += [outputs.unsqueeze(0), spread.marginal().unsqueeze(0)]
         results = results or [room_for_outputs(len(part), rows, part[0, 0]) for part in parts]
         for result, part in zip(results, parts, strict=True):
             result[:, start : start + len(outputs)] = part
         start += len(outputs)
+    shape = (rows, *outputs.shape[1:])
 
     if summarise:
-        return SummarisedPrediction(results[0][0], results[1][0], classes=names, index=index)
+        summary = SummarisedPrediction(results[0][0], results[1][0], classes=names, index=index)
+        return under(summary, likelihood, shape)
     if likelihood.is_quadratic:
         draws, noise = likelihood.moments(results[0], *sites)
         mean, sd, _ = exact_moments(likelihood, results[1][0], results[2][0], sites)
-        return GaussianPrediction(draws, noise, mean, sd, columns=names, index=index)
+        exact = GaussianPrediction(draws, noise, mean, sd, columns=names, index=index)
+        return under(exact, likelihood, shape)
     each = [site.expand(len(results[0]), -1) for site in sites]
     prediction = make_prediction(bnn, results[0], each, index)
     if isinstance(prediction, ClassPrediction):

@@ -134,11 +134,17 @@ def _inspect(
 
     tapped = [name for name in names if name in jacobians and name not in odd]
     of_norms = {site for call in calls if call.is_norm for site in call.sites.values()}
-    width = in_runs(outputs).shape[2]
-    is_head = tapped == names and len(calls) == 1 and calls[0].gives(outputs, width)
+    dim, is_head = net.bnn.likelihood.coupled_dim, tapped == names and len(calls) == 1
+    if dim is None:  # The runs may then follow the channels of a convolution.
+        shape = net.bnn.likelihood.target_shape(outputs.shape)
+        joins_channels = shape != outputs.shape and shape[2 - outputs.ndim :] == outputs.shape[2:]
+        is_convolution = is_head and outputs.ndim > 2 and calls[0].gives(outputs, 1)
+        dim = 1 if outputs.ndim > 2 and (joins_channels or is_convolution) else -1
+    is_head = is_head and calls[0].gives(outputs, dim) and structure != "full"
+    width = in_runs(outputs, dim).shape[2]
     factored = [name for name in tapped if name not in of_norms]
     work = sum(leaves[name].numel() * jacobians[name].inputs.shape[1] for name in tapped)
-    plan = Plan(structure, names, tapped, factored, is_head and structure != "full", width)
+    plan = Plan(structure, names, tapped, factored, is_head, width, dim=dim)
     return plan, outputs.detach(), work
 
 
@@ -166,8 +172,8 @@ def _check_size(net: CentredNet, plan: Plan, outputs: Tensor) -> None:
         raise ValueError(
             f"The net has {count:,} outputs per row, shaped {tuple(outputs.shape[1:])}, and "
             f"Laplace would need a backward pass for each. The limit is {MOST_OUTPUTS:,}. There is "
-            'none for subset="last_layer" with structure "kron" or "diag", if an nn.Linear gives '
-            "the outputs. Otherwise use bk.swag or bk.train(members=5)."
+            'none for subset="last_layer" with structure "kron" or "diag", if an nn.Linear or a '
+            "convolution gives the outputs. Otherwise use bk.swag or bk.train(members=5)."
         )
     dense = sum(net.weights[n].numel() for n in plan.sites if n not in plan.tapped)
     require_memory(

@@ -1,6 +1,7 @@
 """The result of `laplace`: a posterior and a Pyro guide."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import pyro
@@ -9,11 +10,19 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import listed
-from bnnkit.data.inputs import Inputs, as_inputs, check_inputs_finite, count_rows, in_pieces
+from bnnkit.data.inputs import (
+    Inputs,
+    as_inputs,
+    check_inputs_finite,
+    count_rows,
+    in_pieces,
+    slice_rows,
+)
 from bnnkit.files import nest, unnest
 from bnnkit.laplace import links
 from bnnkit.laplace.blocks import Block, spread_of
 from bnnkit.laplace.linearisation import CentredNet, Linearisation, Plan
+from bnnkit.laplace.planning import MOST_OUTPUTS
 from bnnkit.layout import Layout
 from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN
@@ -109,7 +118,8 @@ class Laplace(Posterior):
         """The mean [N, ..., C] and covariance [N, ..., C, C] of the linearised net's outputs.
 
         They are logits for a classifier, and z-scores with `standardize=`. Neither the noise
-        nor `logit_scale` is included.
+        nor `logit_scale` is included. The classes come last whatever `class_dim` is, and so
+        do the channels of a convolution with more than 1,024 outputs a row.
 
         Examples:
             >>> logits, covariance = posterior.output_moments(x_test)
@@ -118,7 +128,7 @@ class Laplace(Posterior):
         check_inputs_finite(inputs)
         means: list[Tensor] = []
         covariances = []
-        for outputs, spread in self._pieces(inputs):
+        for outputs, spread in self._pieces(inputs, self._along_last(inputs)):
             width = spread.variances.shape[1]
             if not means:
                 require_memory(
@@ -127,7 +137,8 @@ class Laplace(Posterior):
                     f"{width:,} by {width:,} covariances for {count_rows(inputs):,} rows",
                     "Pass fewer rows, or use predict.",
                 )
-            means.append(outputs.reshape(len(outputs), *outputs.shape[1:-1], width).cpu())
+            last = outputs.movedim(spread.dim, -1)
+            means.append(last.reshape(len(last), *last.shape[1:-1], width).cpu())
             covariances.append(spread.covariance().view(*means[-1].shape, width).cpu())
         return torch.cat(means), torch.cat(covariances)
 
@@ -185,11 +196,20 @@ class Laplace(Posterior):
             latent = scales * torch.empty_like(scales).normal_(generator=generator)
             yield Draw(self._weights_at(latent), self._centre.statistics)
 
-    def _pieces(self, x: Inputs) -> links.Pieces:
-        convert = self.bnn.conversion(x)
-        for local, _ in self._linear.pieces((convert(piece), None) for _, piece in in_pieces(x)):
-            spread = spread_of(local, self._blocks, self._linear.plan)
+    def _pieces(self, x: Inputs, linear: Linearisation | None = None) -> links.Pieces:
+        convert, linear = self.bnn.conversion(x), linear or self._linear
+        for local, _ in linear.pieces((convert(piece), None) for _, piece in in_pieces(x)):
+            spread = spread_of(local, self._blocks, linear.plan)
             yield local.outputs, spread(self.precision_factor)
+
+    def _along_last(self, x: Inputs) -> Linearisation | None:
+        """For covariances along the last dimension, where the channels need not take its place."""
+        net, plan = self._linear.net, self._linear.plan
+        if plan.dim == -1 or self.bnn.likelihood.coupled_dim is not None:
+            return None
+        outputs = net(self.bnn.conversion(x)(slice_rows(x, 0, 1)))
+        along = replace(plan, is_head=False, dim=-1, width=outputs.shape[-1])
+        return Linearisation(net, along) if outputs.numel() <= MOST_OUTPUTS else None
 
     def _scales(self) -> Tensor:
         """The posterior sd along each eigenvector."""

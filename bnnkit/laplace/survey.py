@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bnnkit.data.arrays import padded
 from bnnkit.data.batches import Minibatches
+from bnnkit.data.weights import packed, padded_targets, per_term, times
 from bnnkit.errors import warn
 from bnnkit.laplace.blocks import Block, Curvature
 from bnnkit.laplace.linearisation import Linearisation, Local, gradients
 from bnnkit.laplace.taps import HeadJacobian
-from bnnkit.likelihoods.fisher import Fisher
+from bnnkit.likelihoods.fisher import Fisher, in_runs
 from bnnkit.metrics.probabilities import entropy_of
+from bnnkit.model.bnn import BNN
 from bnnkit.run.residuals import site_modes
 
 _LOG_RANGE = (math.log(1e-10), math.log(1e14))
@@ -35,14 +38,14 @@ class Evidence:
         distance: The squared length of the whitened centre.
         log_likelihood: At s = 1.
         residuals: If the noise is inferred, the sum of the squared standardised residuals at s = 1.
-        count: Of the targets.
+        count: Of the targets, by their weights.
     """
 
     eigenvalues: Tensor
     distance: float
     log_likelihood: float
     residuals: float | None
-    count: int
+    count: float
 
     def __call__(self, precision: float, noise: float = 1.0) -> float:
         fit = self.log_likelihood
@@ -84,7 +87,7 @@ class Probes(NamedTuple):
 
     rows: Tensor
     outputs: Tensor
-    y: Tensor
+    y: Tensor  # packed with their weights
     pieces: list[tuple[Local, Tensor]]  # kept for a head only, whose Jacobians are its inputs
 
 
@@ -102,29 +105,35 @@ def survey(linear: Linearisation, batches: Minibatches, bar: Any) -> Survey:
     assumed = _first_sites(linear, batches)
     curvature = Curvature(plan)
     log_likelihood = squares = entropy = torch.zeros((), dtype=torch.float64, device=bnn.device)
-    count, probed, kept = 0, 0, []
+    total, probed, kept, places = log_likelihood, 0, [], []
+    seen = 0
     order = _spread_out(len(batches.rows), bnn.device)
 
-    def fisher(outputs: Tensor) -> Fisher:
+    def fisher(outputs: Tensor, y: Tensor) -> Fisher:
         # In float64, because a confident net's 1 - p is lost in float32.
-        return likelihood.fisher(outputs.double(), *assumed)
+        return likelihood.fisher(outputs.double(), unpacked(bnn, y, outputs)[1], *assumed)
 
-    for local, y in linear.pieces(batches.rows.read(order.split(batches.batch_size)), fisher):
-        curvature.add(local)
+    for local, given in linear.pieces(batches.rows.read(order.split(batches.batch_size)), fisher):
         outputs = local.outputs.double()
-        log_likelihood = log_likelihood + likelihood.log_prob(outputs, y, *assumed).sum()
+        y, weights = unpacked(bnn, given, outputs)
+        curvature.add(local, _by_run(weights, outputs, plan.dim))
+        terms = likelihood.log_prob(outputs, y, *assumed)
+        log_likelihood = log_likelihood + times(weights.double(), terms).sum()
         if likelihood.is_quadratic:
             mean, noise = likelihood.moments(outputs, *assumed)
-            squares = squares + ((y - mean) / noise).square().sum()
+            squares = squares + (weights * ((y - mean) / noise).square()).sum()
         elif likelihood.task == "classification":
-            entropy = entropy + entropy_of(likelihood.log_probs(outputs)).sum()
-        count += y.numel()
+            entropy = entropy + (weights * entropy_of(likelihood.log_probs(outputs))).sum()
+        total = total + per_term(weights, terms.ndim).double().sum()
         room = min(_PROBE_ROWS, max(1, _PROBE_OUTPUTS // outputs[0].numel())) - probed
-        if room > 0:
-            kept.append(_first_rows(local, y, room, plan.is_head))
-            probed += len(kept[-1][1])
+        if room > 0 and len(rows := weights.reshape(len(y), -1).any(1).nonzero()[:room, 0]):
+            kept.append(_some_rows(local, packed(y, weights), rows, plan.is_head))
+            places.append(order[seen + rows])
+            probed += len(rows)
+        seen += len(y)
         bar.update(len(y))
 
+    count = float(total)
     blocks, fit, residuals = curvature.blocks(bnn.dtype), float(log_likelihood), None
     if not math.isfinite(fit):
         raise ValueError(
@@ -141,26 +150,33 @@ def survey(linear: Linearisation, batches: Minibatches, bar: Any) -> Survey:
     eigenvalues = torch.cat([block.eigenvalues.flatten() for block in blocks])
     distance = float(_whitened_centre(linear).double().square().sum())
     probes = Probes(
-        order[:probed],
-        torch.cat([local.outputs for local, _ in kept]),
-        torch.cat([y for _, y in kept]),
+        torch.cat(places),
+        padded([local.outputs for local, _ in kept]),
+        padded_targets([y for _, y in kept], weighted=True),
         kept if plan.is_head else [],
     )
     evidence = Evidence(eigenvalues, distance, fit, residuals, count)
     return Survey(blocks, evidence, assumed, float(entropy), probes)
 
 
+def unpacked(bnn: BNN, y: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The targets and their weights, which are 1 if they have none."""
+    y, weights = bnn.unpack(y, outputs.shape)
+    return y, torch.ones_like(y, dtype=bnn.dtype) if weights is None else weights
+
+
 def warn_if_untrained(linear: Linearisation, batches: Minibatches, found: Survey) -> None:
     """A net that is no better than a constant may be right, so its gradient is asked too."""
     net, likelihood = linear.net, linear.net.bnn.likelihood.on_logits()
-    probes = found.probes
-    if (likelihood.unexplained(probes.outputs, probes.y, *found.sites) < _UNEXPLAINED_SHARE).any():
+    outputs, (y, weights) = found.probes.outputs, found.probes.y.unbind(-1)
+    if (likelihood.unexplained(outputs, y, weights, *found.sites) < _UNEXPLAINED_SHARE).any():
         return
     leaves = net.leaves(linear.plan.sites)
     totals = [torch.zeros_like(leaf) for leaf in leaves.values()]
     with torch.enable_grad():
-        for x, y in batches.in_bounded_pieces():
-            terms = likelihood.log_prob(net(x, leaves), y, *found.sites)
+        for x, given in batches.in_bounded_pieces():
+            y, weights = unpacked(net.bnn, given, outputs := net(x, leaves))
+            terms = times(weights, likelihood.log_prob(outputs, y, *found.sites))
             grads = gradients(terms, list(leaves.values()), torch.ones_like(terms))
             totals = [total + grad for total, grad in zip(totals, grads, strict=True)]
     whitened = [
@@ -202,6 +218,16 @@ def _spread_out(rows: int, device: torch.device) -> Tensor:
     return (torch.arange(rows, dtype=torch.float64) * golden_ratio).frac().argsort().to(device)
 
 
-def _first_rows(local: Local, y: Tensor, count: int, is_head: bool) -> tuple[Local, Tensor]:
-    heads = [HeadJacobian(None, j.inputs[:count]) for j in local.jacobians if is_head]
-    return Local(local.outputs[:count], heads), y[:count]
+def _by_run(weights: Tensor, outputs: Tensor, dim: int) -> Tensor:
+    """The mean weight of the targets of each run of outputs, as [rows, positions]."""
+    rows, positions, _ = in_runs(outputs, dim).shape
+    if weights.shape == outputs.shape:
+        return in_runs(weights, dim).mean(2)
+    if weights[0].numel() % positions:  # The targets do not follow the runs.
+        return weights.reshape(rows, -1).mean(1, keepdim=True).expand(rows, positions)
+    return weights.reshape(rows, positions, -1).mean(2)
+
+
+def _some_rows(local: Local, y: Tensor, rows: Tensor, is_head: bool) -> tuple[Local, Tensor]:
+    heads = [HeadJacobian(None, j.inputs[rows]) for j in local.jacobians if is_head]
+    return Local(local.outputs[rows], heads), y[rows]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bnnkit.likelihoods.fisher import Fisher
+from bnnkit.likelihoods.fisher import Fisher, in_runs
 from bnnkit.model import watcher
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -81,7 +81,7 @@ class Jacobian(NamedTuple):
 
 
 class HeadJacobian(NamedTuple):
-    """For a dense layer whose outputs are the net's. Its `grads` are the identity, times √Λ."""
+    """For a layer whose outputs are the net's. Its `grads` are the identity, times √Λ."""
 
     grads: Fisher | None
     inputs: Tensor  # [rows, positions, 1, in]
@@ -130,15 +130,16 @@ class Call:
         size = self.output.numel() // self._channels
         return is_batched and size > 0 and size % rows == 0
 
-    def gives(self, outputs: Tensor, width: int) -> bool:
-        """Whether `outputs` are this dense layer's, reshaped at most."""
+    def gives(self, outputs: Tensor, dim: int) -> bool:
+        """Whether `outputs` are this layer's but for their layout, with its channels in `dim`."""
+        if self.is_norm or self.arguments.get("groups", 1) > 1:
+            return False
+        own, runs = in_runs(self.returned, _LAYERS[self.function][1]), in_runs(outputs, dim)
         return (
-            self.function is functional.linear
-            and self._channels == width
-            and self.returned.grad_fn is self.history
+            self.returned.grad_fn is self.history
             and outputs.data_ptr() == self.returned.data_ptr()
-            and outputs.numel() == self.returned.numel()
-            and outputs.is_contiguous()
+            and own.shape[2] == runs.shape[2]
+            and own.flatten().equal(runs.flatten())
         )
 
     def features(self, role: str, rows: int) -> Tensor:
@@ -146,6 +147,8 @@ class Call:
         if self.function is functional.linear:
             features = self.inputs.reshape(rows, -1, 1, self.inputs.shape[-1])
             return features if role == "weight" else torch.ones_like(features[..., :1])
+        if role == "bias":
+            return self.inputs.new_ones(rows, self.output.numel() // self._channels // rows, 1, 1)
         patches = _patches(self.inputs, self._weight.shape[2:], self.arguments)
         return patches.reshape(rows, -1, self.arguments.get("groups", 1), self._weight[0].numel())
 
@@ -213,9 +216,7 @@ class Taps(watcher.Watcher):
             if used := [self._names[tensor] for tensor in given if tensor in self._names]:
                 self.uses.append(used)
         if call.args and call.name in _SQUASHES:
-            dimension = call.arguments("input", "dim").get("dim", -1)
-            if dimension in (-1, result.ndim - 1):
-                self._squashed = (call.args[0], result)
+            self._squashed = (call.args[0], result)
         return result
 
     def _record(self, function: Any, arguments: dict[str, Any], sites: dict[str, str]) -> Tensor:

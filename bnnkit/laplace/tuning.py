@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.batches import Minibatches
+from bnnkit.data.weights import times
 from bnnkit.laplace import links
 from bnnkit.laplace.blocks import Spread, spread_of
 from bnnkit.laplace.linearisation import Linearisation, Local
-from bnnkit.laplace.survey import Evidence, Survey
+from bnnkit.laplace.survey import Evidence, Survey, unpacked
 from bnnkit.metrics.probabilities import entropy_of
 
 # Both are factors on the precision that maximises the evidence.
@@ -36,24 +37,28 @@ def by_validation(linear: Linearisation, found: Survey, batches: Minibatches, li
     centre = precision * noise**2 if found.evidence.distance else 1.0
     ratios = [centre * factor for factor in _VALIDATION_GRID]
 
-    def scores(outputs: Tensor, spread: Spread, y: Tensor) -> Tensor:
+    def scores(outputs: Tensor, spread: Spread, y: Tensor, weights: Tensor) -> Tensor:
         """The NLL without its term in the squared residuals, and twice that term."""
         if likelihood.is_quadratic:
             mean, sd, noise = links.exact_moments(
                 likelihood, outputs.double(), spread.marginal(), found.sites
             )
             variance = sd**2 + noise**2
-            return torch.stack([variance.log().sum() / 2, ((y - mean) ** 2 / variance).sum()])
+            parts = variance.log() / 2, (y - mean) ** 2 / variance
+            return torch.stack([(weights * part).sum() for part in parts])
         draws = sample(outputs, spread)
-        terms = torch.vmap(lambda draw: likelihood.log_prob(draw, y, *found.sites))(draws)
-        nll = -terms.double().logsumexp(0).sum()
+        terms = likelihood.log_prob(draws.flatten(0, 1), torch.cat([y] * len(draws)), *found.sites)
+        nll = -times(weights, terms.unflatten(0, draws.shape[:2]).double().logsumexp(0)).sum()
         return torch.stack([nll, torch.zeros_like(nll)])
 
-    totals, count = torch.zeros((), device=linear.net.bnn.device), 0
-    for local, y in linear.pieces(batches.in_order()):
+    totals, count = torch.zeros((), device=linear.net.bnn.device), 0.0
+    for local, given in linear.pieces(batches.in_order()):
+        y, weights = unpacked(linear.net.bnn, given, local.outputs)
         spread = spread_of(local, found.blocks, linear.plan)
-        totals = totals + torch.stack([scores(local.outputs, spread(r), y) for r in ratios])
-        count += y.numel()
+        totals = totals + torch.stack(
+            [scores(local.outputs, spread(r), y, weights) for r in ratios]
+        )
+        count += float(weights.sum())
     rest, squares = totals.cpu().unbind(1)
     variances = torch.ones_like(rest)
     if found.evidence.residuals is not None:
@@ -77,20 +82,24 @@ def adjusted(linear: Linearisation, found: Survey, batches: Minibatches, link: s
     evidence, probes = found.evidence, found.probes
     precision = evidence.best()[0]
 
-    def entropy(draws: Tensor) -> Tensor:
+    def entropy(draws: Tensor, weights: Tensor) -> Tensor:
         log_probs = likelihood.log_probs(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
-        return entropy_of(log_probs.logsumexp(0).double() - math.log(len(draws))).sum()
+        each = entropy_of(log_probs.logsumexp(0).double() - math.log(len(draws)))
+        return (weights * each).sum() / probes.y[..., 1].sum()
 
     pieces: Iterable[tuple[Local, Tensor]] = probes.pieces or linear.pieces(
         batches.rows.read(probes.rows.split(batches.batch_size))
     )
     totals, widest = torch.zeros((), device=probes.y.device), []
-    for local, _ in pieces:
+    for local, y in pieces:
+        _, weights = unpacked(linear.net.bnn, y, local.outputs)
         spread = spread_of(local, found.blocks, linear.plan)
         each = [sample(local.outputs, spread(precision * factor)) for factor in _ADJUSTMENT_GRID]
-        totals = totals + torch.stack([entropy(d) for d in (local.outputs.unsqueeze(0), *each)])
-        widest.append(each[0])
-    own, *entropies = (totals / probes.y.numel()).tolist()
+        totals = totals + torch.stack(
+            [entropy(d, weights) for d in (local.outputs.unsqueeze(0), *each)]
+        )
+        widest.append((each[0], weights))
+    own, *entropies = totals.tolist()
     gains = np.array(entropies) - own
 
     optimism = _optimism(evidence, precision)
@@ -106,9 +115,7 @@ def adjusted(linear: Linearisation, found: Survey, batches: Minibatches, link: s
         return Tuned(precision)
 
     def excess(scale: float) -> float:
-        return (
-            float(sum(entropy(scale * draws) for draws in widest)) / probes.y.numel() - own - wanted
-        )
+        return float(sum(entropy(scale * draws, w) for draws, w in widest)) - own - wanted
 
     if excess(_LEAST_LOGIT_SCALE) <= 0:  # Only a net that is near uniform already gets here.
         return Tuned(precision)

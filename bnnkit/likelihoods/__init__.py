@@ -4,4 +4,11 @@ from bnnkit.likelihoods.base import Likelihood, ScalePrior
 from bnnkit.likelihoods.classification import Bernoulli, Categorical
 from bnnkit.likelihoods.regression import Gaussian, Heteroscedastic
 
-__all__ = ["Bernoulli", "Categorical", "Gaussian", "Heteroscedastic", "Likelihood", "ScalePrior"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Gaussian",
+    "Heteroscedastic",
+    "Likelihood",
+    "ScalePrior",
+]

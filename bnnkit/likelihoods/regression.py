@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyro.distributions as dist
@@ -12,8 +12,10 @@ from torch.nn import functional
 
 from bnnkit.checks import check_positive
 from bnnkit.data.arrays import as_tensor, check_finite, constant
-from bnnkit.likelihoods.base import Likelihood, Quantity, ScalePrior
-from bnnkit.likelihoods.fisher import Fisher, in_runs
+from bnnkit.data.labels import real_targets
+from bnnkit.data.weights import SKIP_MISSING
+from bnnkit.likelihoods.base import BuiltIn, Names, Quantity, ScalePrior
+from bnnkit.likelihoods.fisher import Fisher
 from bnnkit.metrics.mixture import PIECE, GaussianMixture
 
 _SMALLEST_SCALE = 1e-6
@@ -27,32 +29,40 @@ class Scaling:
     std: tuple[float, ...] = (1.0,)
 
     @classmethod
-    def of(cls, y: Any) -> "Scaling":
+    def of(cls, y: Any, skip_missing: bool = False) -> "Scaling":
         """From the training targets, or from its own fields as a file holds them."""
         if isinstance(y, Mapping) and y.keys() == {"mean", "std"}:
             return cls(tuple(y["mean"]), tuple(y["std"]))
         targets = as_tensor(y, "standardize").double()
-        check_finite(targets, "standardize")
+        known = targets[~targets.isnan()] if skip_missing else targets
+        check_finite(known, "standardize", fix=SKIP_MISSING if known.isnan().any() else "")
         if targets.ndim == 0 or len(targets) < 2:
             raise ValueError(f"standardize takes the training targets, y_train, got {y!r}.")
         columns = targets if targets.ndim == 2 else targets.reshape(-1, 1)
-        std = columns.std(0, correction=0)
+        mean, std = columns.mean(0), columns.std(0, correction=0)
+        if mean.isnan().any():
+            mean = columns.nanmean(0)
+            std = (columns - mean).square().nanmean(0).sqrt().nan_to_num()
         if (std == 0).any():
             raise ValueError(
                 f"Column {int(std.argmin())} of standardize is constant, so it has no scale. "
                 "Drop that target."
             )
-        return cls(tuple(columns.mean(0).tolist()), tuple(std.tolist()))
+        return cls(tuple(mean.tolist()), tuple(std.tolist()))
 
     def __repr__(self) -> str:
         mean, std = (", ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
         return f"Scaling(mean=[{mean}], std=[{std}])"
 
 
-class Regression(Likelihood):
+class Regression(BuiltIn):
+    """Real values, which the net may predict as z-scores. The noise is normal by default."""
+
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.standardize is not None and not isinstance(self.standardize, Scaling):
-            object.__setattr__(self, "standardize", Scaling.of(self.standardize))
+            scaling = Scaling.of(self.standardize, self.missing == "skip")
+            object.__setattr__(self, "standardize", scaling)
 
     @property
     def scaling(self) -> Scaling:
@@ -64,6 +74,9 @@ class Regression(Likelihood):
 
     def check_outputs(self, outputs: Tensor) -> None:
         self._check_columns("standardize", self.scaling.std, outputs)
+
+    def targets(self, y: Any, output_shape: Sequence[int], names: Names) -> Tensor:
+        return real_targets(y, self.target_shape(output_shape), names)
 
     def log_prob(self, outputs: Tensor, y: Tensor, log_noise: Tensor | None = None) -> Tensor:
         mean, noise = self.moments(outputs, log_noise)
@@ -77,10 +90,9 @@ class Regression(Likelihood):
         mean, noise = parameters
         return dist.Normal(mean, noise)
 
-    def _precision(self, outputs: Tensor, *sites: Tensor) -> Tensor:
-        """Of each target, in the units of the net."""
-        mean, noise = self.moments(outputs, *sites)
-        return (constant(self.scaling, "std", outputs) / noise).square().expand_as(mean)
+    def _precision(self, noise: Tensor) -> Tensor:
+        """In the units of the net."""
+        return (constant(self.scaling, "std", noise) / noise).square()
 
     def _in_units_of_y(self, z: Tensor) -> Tensor:
         if self.scaling == Scaling():
@@ -96,8 +108,44 @@ class Regression(Likelihood):
             )
 
 
-@dataclass(frozen=True)
-class Gaussian(Regression):
+class Homoscedastic(Regression):
+    """Noise of the same size on every row, which is given or inferred."""
+
+    std: Any
+    noise_prior: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "noise_prior", ScalePrior.given("noise_prior", self.noise_prior))
+        if self.std is not None:
+            if self.noise_prior is not None:
+                raise ValueError(f"std={self.std} fixes the noise. Drop it, or drop noise_prior.")
+            given = as_tensor(self.std, "std").flatten().tolist()
+            stds = tuple(check_positive("std", std) for std in given)
+            object.__setattr__(self, "std", stds[0] if len(stds) == 1 else stds)
+
+    def sites(self) -> dict[str, ScalePrior]:
+        if self.std is not None:
+            return {}
+        median = tuple(std / math.e for std in self.scaling.std) if self.standardize else 1 / math.e
+        return {"log_noise": self.noise_prior or ScalePrior(median)}
+
+    def quantities(self, prediction: Any, row: int | None) -> dict[str, Quantity]:
+        found = super().quantities(prediction, row or 0)
+        kinds = self.sites() if row is None else ["mean"]
+        return {kind: found[kind] for kind in kinds if kind in found}
+
+    def check_outputs(self, outputs: Tensor) -> None:
+        super().check_outputs(outputs)
+        if isinstance(self.std, tuple):
+            self._check_columns("std", self.std, outputs)
+
+    def _noise(self, outputs: Tensor, log_noise: Tensor | None) -> Tensor:
+        return constant(self, "std", outputs) if log_noise is None else log_noise.exp()
+
+
+@dataclass(frozen=True, repr=False)
+class Gaussian(Homoscedastic):
     """Normal noise of the same size on every row.
 
     Attributes:
@@ -105,6 +153,9 @@ class Gaussian(Regression):
             per column, as the site "log_noise".
         standardize: The training targets. The net then works on their z-scores, while all that
             you pass and get back stays in the units of y.
+        noise_prior: Of inferred noise, in the units of y. None is vague: a median of 0.37 times
+            the sd of `standardize`, or of 0.37, and a `log_std` of 2.
+        missing: "skip" leaves out targets that are NaN, and keeps the rest of their rows.
 
     Examples:
         >>> bnn = bk.lift(net, likelihood=bk.likelihoods.Gaussian(standardize=y_train))
@@ -113,22 +164,10 @@ class Gaussian(Regression):
     is_quadratic = True
     std: float | Sequence[float] | None = None
     standardize: Any = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.std is not None:
-            given = as_tensor(self.std, "std").flatten().tolist()
-            stds = tuple(check_positive("std", std) for std in given)
-            object.__setattr__(self, "std", stds[0] if len(stds) == 1 else stds)
-
-    def sites(self) -> dict[str, ScalePrior]:
-        """Vague, and in the units of y."""
-        median = tuple(std / math.e for std in self.scaling.std) if self.standardize else 1 / math.e
-        return {"log_noise": ScalePrior(median)} if self.std is None else {}
+    noise_prior: ScalePrior | None = field(default=None, kw_only=True)
 
     def moments(self, outputs: Tensor, log_noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        noise = constant(self, "std", outputs) if log_noise is None else log_noise.exp()
-        return self._in_units_of_y(outputs), noise
+        return self._in_units_of_y(outputs), self._noise(outputs, log_noise)
 
     def predictive(self, outputs: Tensor, *sites: Tensor) -> GaussianMixture:
         for part in _in_pieces(outputs):
@@ -136,34 +175,28 @@ class Gaussian(Regression):
             part.copy_(mean)
         return GaussianMixture(outputs, noise.clone())
 
-    def quantities(self, prediction: Any, row: int | None) -> dict[str, Quantity]:
-        found = super().quantities(prediction, row or 0)
-        kinds = self.sites() if row is None else ["mean"]
-        return {kind: found[kind] for kind in kinds}
-
-    def fisher(self, outputs: Tensor, *sites: Tensor) -> Fisher:
-        return Fisher(in_runs(self._precision(outputs, *sites)))
-
-    def check_outputs(self, outputs: Tensor) -> None:
-        super().check_outputs(outputs)
-        if isinstance(self.std, tuple):
-            self._check_columns("std", self.std, outputs)
+    def fisher(self, outputs: Tensor, weights: Tensor, *sites: Tensor) -> Fisher:
+        return Fisher(weights * self._precision(self.moments(outputs, *sites)[1].double()))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Heteroscedastic(Regression):
     """Normal noise whose size the net predicts for each row.
 
     For K targets the net returns K means, then K unconstrained values whose softplus is the sd.
 
     Attributes:
-        standardize: As for `Gaussian`.
+        standardize: As for `Gaussian`, and so is `missing`.
 
     Examples:
         >>> bnn = bk.lift(nn.Linear(4, 2), likelihood=bk.likelihoods.Heteroscedastic())
     """
 
     standardize: Any = None
+
+    @property
+    def coupled_dim(self) -> int:
+        return -1
 
     def target_shape(self, output_shape: Sequence[int]) -> tuple[int, ...]:
         return (*output_shape[:-1], output_shape[-1] // 2)
@@ -178,9 +211,10 @@ class Heteroscedastic(Regression):
             part.copy_(torch.cat(self.moments(part), dim=-1))
         return GaussianMixture(*outputs.chunk(2, dim=-1))
 
-    def fisher(self, outputs: Tensor) -> Fisher:
-        precision, slope = self._precision(outputs), outputs.chunk(2, dim=-1)[1].sigmoid()
-        return Fisher(in_runs(torch.cat([precision, 2 * slope.square() * precision], dim=-1)))
+    def fisher(self, outputs: Tensor, weights: Tensor) -> Fisher:
+        precision = weights * self._precision(self.moments(outputs)[1])
+        slope = outputs.chunk(2, dim=-1)[1].sigmoid()  # of the softplus
+        return Fisher(torch.cat([precision, 2 * slope.square() * precision], dim=-1))
 
     def check_outputs(self, outputs: Tensor) -> None:
         if outputs.ndim < 2 or outputs.shape[-1] % 2:

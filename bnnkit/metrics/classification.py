@@ -2,7 +2,7 @@
 
 `probs` is a `Prediction`, or any classifier's probabilities as (rows, ..., classes). One column is
 read as the probability of class 1 out of two. A DataFrame's columns name the classes. Logits are
-refused.
+refused. The label -100 is left out.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import check_count
-from bnnkit.metrics.probabilities import as_probabilities, flat_rows, true_classes
+from bnnkit.data.weights import weighted_mean
+from bnnkit.metrics.probabilities import as_probabilities, flat_rows, weighted_rows
 
 
 class Bins(NamedTuple):
@@ -32,8 +33,8 @@ def accuracy(probs: object, y: object) -> float:
         >>> bk.metrics.accuracy([[0.9, 0.1], [0.6, 0.4]], [0, 1])
         0.5
     """
-    rows, truth = flat_rows(probs, y)
-    return float((rows.argmax(-1) == truth).double().mean())
+    table, truth, weights = weighted_rows(probs, y)
+    return weighted_mean(table.probs.argmax(-1) == truth, weights)
 
 
 def error(probs: object, y: object) -> float:
@@ -53,8 +54,8 @@ def nll(probs: object, y: object) -> float:
         >>> round(bk.metrics.nll([[0.5, 0.5]], [1]), 4)
         0.6931
     """
-    table = as_probabilities(probs)
-    return float(-table.log_probs.gather(-1, true_classes(table, y)[..., None]).double().mean())
+    table, truth, weights = weighted_rows(probs, y)
+    return -weighted_mean(table.log_probs.gather(1, truth[:, None])[:, 0], weights)
 
 
 def brier(probs: object, y: object) -> float:
@@ -64,10 +65,10 @@ def brier(probs: object, y: object) -> float:
         >>> bk.metrics.brier([[0.5, 0.5]], [1])
         0.5
     """
-    rows, truth = flat_rows(probs, y)
-    gaps = rows.to(torch.float64, copy=True)
+    table, truth, weights = weighted_rows(probs, y)
+    gaps = table.probs.to(torch.float64, copy=True)
     gaps[torch.arange(len(truth)), truth] -= 1
-    return float(gaps.square_().sum(-1).mean())
+    return weighted_mean(gaps.square_().sum(-1), weights)
 
 
 def ece(probs: object, y: object, bins: int = 15) -> float:
@@ -89,8 +90,11 @@ def classwise_ece(probs: object, y: object, bins: int = 15) -> float:
         >>> bk.metrics.classwise_ece([[0.75, 0.25], [0.75, 0.25]], [0, 1])
         0.25
     """
-    rows, truth = flat_rows(probs, y)
-    errors = [_bin(column, truth == c, bins).calibration_error() for c, column in enumerate(rows.T)]
+    table, truth, weights = weighted_rows(probs, y)
+    errors = [
+        _bin(column, truth == c, bins, weights).calibration_error()
+        for c, column in enumerate(table.probs.T)
+    ]
     return sum(errors) / len(errors)
 
 
@@ -137,9 +141,9 @@ def auroc(negative: Tensor, positive: Tensor) -> float:
 
 
 def confidence_bins(probs: object, y: object, bins: int) -> Bins:
-    rows, truth = flat_rows(probs, y)
-    confidence, predicted = rows.max(-1)
-    return _bin(confidence, predicted == truth, bins)
+    table, truth, weights = weighted_rows(probs, y)
+    confidence, predicted = table.probs.max(-1)
+    return _bin(confidence, predicted == truth, bins, weights)
 
 
 def confidence_levels(probs: object, y: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -150,16 +154,13 @@ def confidence_levels(probs: object, y: object) -> tuple[Tensor, Tensor, Tensor]
     return -levels, count, index.bincount((predicted == truth).double())
 
 
-def _bin(stated: Tensor, happened: Tensor, bins: int) -> Bins:
+def _bin(stated: Tensor, happened: Tensor, bins: int, weights: Tensor | None) -> Bins:
     bins = check_count("bins", bins)
     # Edges in the data's own precision, so that 0.6 falls in the same bin in float32 and float64.
     edges = torch.arange(1, bins, dtype=stated.dtype) / bins
     index = torch.bucketize(stated.contiguous(), edges)
-    return Bins(
-        index.bincount(minlength=bins),
-        index.bincount(stated.double(), minlength=bins),
-        index.bincount(happened.double(), minlength=bins),
-    )
+    sums = (t.double() if weights is None else weights * t for t in (stated, happened))
+    return Bins(*(index.bincount(values, minlength=bins) for values in (weights, *sums)))
 
 
 def _entropies(probs: object, ood_probs: object) -> tuple[Tensor, Tensor]:

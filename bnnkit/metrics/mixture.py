@@ -1,6 +1,7 @@
-"""An equal mixture of Gaussians per predicted value: moments, quantiles, density and CRPS."""
+"""An equal mixture per predicted value: moments, quantiles, density and CRPS."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
@@ -15,8 +16,8 @@ _TAIL = 6.0  # standard deviations; the mass beyond is 1e-9
 _NODE_SPACING = 0.7  # of the smallest sd. The trapezoid rule errs by exp(-π² / 0.7²) = 2e-9.
 
 
-class GaussianMixture:
-    """The mixture over draws s of N(draws[s], noise[s]²), for each value of `draws[s]`.
+class Mixture(ABC):
+    """For each value of `draws[s]`, the mixture over s of laws of mean draws[s] and sd noise[s].
 
     Results are float64 and shaped like one draw. Memory beyond the result is bounded.
     """
@@ -36,22 +37,26 @@ class GaussianMixture:
 
     def interval(self, level: float, *, noise: bool) -> tuple[Tensor, Tensor]:
         tail = (1 - level) / 2
-        quantile = _quantile if noise else lambda mu, sd, p: mu.quantile(p, dim=0)
-        # The upper end is the lower end of the mirror image: 1 - tail would lose digits.
+        if noise:
+            return self.quantile(tail), self.quantile(tail, upper=True)
         return (
-            self._per_value(lambda mu, sd: quantile(mu, sd, tail)),
-            self._per_value(lambda mu, sd: -quantile(-mu, sd, tail)),
+            self._per_value(lambda mu, sd: mu.quantile(tail, dim=0)),
+            self._per_value(lambda mu, sd: -(-mu).quantile(tail, dim=0)),
         )
 
+    @abstractmethod
+    def quantile(self, p: float, *, upper: bool = False) -> Tensor:
+        """With `upper`, the quantile of 1 - p, without the digits that this would lose."""
+
+    @abstractmethod
     def covers(self, y: Tensor, level: float) -> Tensor:
         """Whether y lies in the central interval."""
-        return (self._per_value(_cdf, y) - 0.5).abs() <= level / 2
 
-    def log_density(self, y: Tensor) -> Tensor:
-        return self._per_value(_log_density, y)
+    @abstractmethod
+    def log_density(self, y: Tensor) -> Tensor: ...
 
-    def crps(self, y: Tensor) -> Tensor:
-        return self._per_value(_crps, y)
+    @abstractmethod
+    def crps(self, y: Tensor) -> Tensor: ...
 
     def _per_value(self, function: Callable[..., Tensor], *targets: Tensor) -> Tensor:
         """Apply `function(mu [S, M], sd [S, M], *targets [M])` to a few rows at a time."""
@@ -63,6 +68,23 @@ class GaussianMixture:
             values = function(mu, sd, *(t[part].double().flatten() for t in targets))
             result[part] = values.view_as(result[part])
         return result
+
+
+class GaussianMixture(Mixture):
+    """The mixture of N(draws[s], noise[s]²). All of it is exact."""
+
+    def quantile(self, p: float, *, upper: bool = False) -> Tensor:
+        sign = -1 if upper else 1
+        return self._per_value(lambda mu, sd: sign * _quantile(sign * mu, sd, p))
+
+    def covers(self, y: Tensor, level: float) -> Tensor:
+        return (self._per_value(_cdf, y) - 0.5).abs() <= level / 2
+
+    def log_density(self, y: Tensor) -> Tensor:
+        return self._per_value(_log_density, y)
+
+    def crps(self, y: Tensor) -> Tensor:
+        return self._per_value(_crps, y)
 
 
 def check_level(level: float) -> float:
@@ -85,19 +107,33 @@ def _log_density(mu: Tensor, sd: Tensor, x: Tensor) -> Tensor:
 
 
 def _quantile(mu: Tensor, sd: Tensor, p: float) -> Tensor:
-    """Solve F(x) = p by Newton's method, inside the bracket of the components' quantiles."""
-    each = mu + sd * ndtri(mu.new_tensor(p))
-    low, high, x = each.amin(0), each.amax(0), each.mean(0)
-    for step in range(_MOST_STEPS):
+    """It lies between the components' quantiles."""
+
+    def excess_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:
         z = (x - mu) / sd
-        excess = ndtr(z).mean(0) - p
+        return ndtr(z).mean(0) - p, (_phi(z) / sd).mean(0)
+
+    each = mu + sd * ndtri(mu.new_tensor(p))
+    return solve_cdf(excess_and_slope, each.amin(0), each.amax(0), each.mean(0), 1e-12 * p)
+
+
+def solve_cdf(
+    excess_and_slope: Callable[[Tensor], tuple[Tensor, Tensor]],
+    low: Tensor,
+    high: Tensor,
+    x: Tensor,
+    tolerance: float,
+) -> Tensor:
+    """Solve F(x) - p = 0 by Newton's method from `x`, inside the bracket."""
+    for step in range(_MOST_STEPS):
+        excess, slope = excess_and_slope(x)
         low, high = torch.where(excess < 0, x, low), torch.where(excess < 0, high, x)
         proposal = (low + high) / 2
-        done = (excess.abs() <= 1e-12 * p) | (proposal == low) | (proposal == high)
+        done = (excess.abs() <= tolerance) | (proposal == low) | (proposal == high)
         if done.all():
             break
         if step < _NEWTON_STEPS:
-            newton = x - excess / (_phi(z) / sd).mean(0)
+            newton = x - excess / slope
             proposal = torch.where((low <= newton) & (newton <= high), newton, proposal)
         x = torch.where(done, x, proposal)
     return x

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.arrays import as_tensor, check_finite, is_pandas
-from bnnkit.data.labels import class_indices, warn_if_reordered
+from bnnkit.data.labels import warn_if_reordered
+from bnnkit.data.weights import apart, check_some_weight, refuse_rows, weighted_labels
 
 _SUM_TOLERANCE = 0.02  # admits half precision and rounded tables
 
 
 class ClassProbabilities:
     """`probs` and `log_probs` [N, ..., C], the user's name for each class, and their row index."""
+
+    skips_missing = False  # whether scores leave out labels that are NaN
+    class_weight: Tensor | None = None  # how much each class counts in them
 
     def __init__(
         self,
@@ -80,21 +84,44 @@ def as_probabilities(values: Any, name: str = "probs") -> ClassProbabilities:
     return ClassProbabilities(probs, probs.log(), columns if are_names else None, values.index)
 
 
-def true_classes(table: ClassProbabilities, y: object) -> Tensor:
-    """The index of each true class, shaped like `table.probs` without its last dimension."""
-    warn_if_reordered(table.index, y)
+def weighted_truth(table: ClassProbabilities, y: object) -> tuple[Tensor, Tensor | None]:
+    """Each true class and its weight, shaped like `table.probs` without its last dimension."""
+    warn_if_reordered(table.index, apart(y)[0])
+    shape, rules = table.probs.shape[:-1], (table.skips_missing, table.class_weight)
     try:
-        return class_indices(y, table.probs.shape[:-1], table.num_classes, table.classes)
+        truth, weights = weighted_labels(y, shape, table.num_classes, table.classes, *rules)
     except TypeError as error:
         if table.classes is None:
             error.add_note("To name the columns of probs: pandas.DataFrame(probs, columns=labels).")
         raise
+    if weights is not None:
+        check_some_weight(float(weights.sum()))
+    return truth, weights
+
+
+def true_classes(table: ClassProbabilities, y: object) -> Tensor:
+    """The index of each true class, for a caller that needs all of them."""
+    truth, weights = weighted_truth(table, y)
+    if weights is not None:
+        rule = "Every label is needed here, each with a weight above 0"
+        refuse_rows(weights, weights == 0, rule, "Pass only the rows that have one.")
+    return truth
+
+
+def weighted_rows(probs: object, y: object) -> tuple[ClassProbabilities, Tensor, Tensor | None]:
+    """Probabilities [M, C], true classes [M] and their weights, for the labels that count."""
+    table = as_probabilities(probs)
+    truth, weights = weighted_truth(table, y)
+    kept = slice(None) if weights is None else weights.flatten() > 0
+    rows = (values.flatten(0, -2)[kept] for values in (table.probs, table.log_probs))
+    flat = ClassProbabilities(next(rows), next(rows))
+    return flat, truth.flatten()[kept], None if weights is None else weights.flatten()[kept]
 
 
 def flat_rows(probs: object, y: object) -> tuple[Tensor, Tensor]:
-    """Probabilities [M, C] and true classes [M], with one row for each predicted label."""
-    table = as_probabilities(probs)
-    return table.probs.flatten(0, -2), true_classes(table, y).flatten()
+    """Probabilities [M, C] and true classes [M], with one row for each label that counts."""
+    table, truth, _ = weighted_rows(probs, y)
+    return table.probs, truth
 
 
 def class_names(table: ClassProbabilities) -> tuple[Any, ...]:

@@ -9,13 +9,17 @@ from bnnkit.data.arrays import check_finite, column_names
 from bnnkit.data.batches import ArrayRows, Batch, DatasetRows, Rows
 from bnnkit.data.inputs import (
     Inputs,
+    Nodes,
     as_inputs,
     check_inputs_finite,
     count_rows,
+    is_of_edges,
     map_inputs,
+    row_shapes,
     slice_rows,
 )
-from bnnkit.data.sources import LazyRows, join_targets, open_data
+from bnnkit.data.sources import LazyRows, open_data
+from bnnkit.data.weights import check_some_weight, joined_targets
 from bnnkit.errors import warn
 from bnnkit.model.bnn import BNN, Schema
 
@@ -38,29 +42,51 @@ def bind(bnn: BNN, data: Any, device: torch.device | None = None) -> tuple[BNN, 
     inputs = bnn.conversion(inputs)(inputs)
     check_inputs_finite(inputs)
     bnn, row_shape = _adapt(bnn, inputs, y, column_names(x))
-    targets = _checked_targets(bnn, y, (count_rows(inputs), *row_shape))
-    return bnn, ArrayRows(inputs, targets, _needs_two_rows(bnn, inputs))
+    shape = (count_rows(inputs), *row_shape)
+    targets = _checked_targets(bnn, y, shape)
+    weighted = _has_weights(bnn, targets, shape)
+    return bnn, ArrayRows(inputs, targets, _needs_two_rows(bnn, inputs), weighted)
 
 
 def _bind_lazy(bnn: BNN, source: LazyRows) -> tuple[BNN, Rows]:
     first, _ = next(source.scan())
     convert = bnn.conversion(first)
-    targets, seen = [], 0
+    known: dict[tuple[torch.Size, ...], torch.Size] = {}
+
+    def output_shape(x: Inputs) -> tuple[int, ...]:
+        """A batch that is padded to its own length has outputs of its own shape."""
+        if row_shapes(x) not in known:
+            row = map_inputs(Tensor.clone, convert(slice_rows(x, 0, 2)))
+            with torch.no_grad():
+                known[row_shapes(x)] = bnn.network(bnn.net_weights(), row).shape[1:]
+        return (count_rows(x), *known[row_shapes(x)])
+
+    targets, shapes, seen = [], [], 0
     for x, y in source.scan():
         check_inputs_finite(x, first_row=seen)
         if convert.has_indices(x):
             bnn.conversion(x)  # Refuses an index that the net lacks.
         targets.append(y)
+        shapes.append(output_shape(x))
         seen += count_rows(x)
-    all_targets = join_targets(targets)
-    bound, row_shape = _adapt(bnn, convert(first), all_targets, None)
-    _checked_targets(bound, all_targets, (seen, *row_shape))
+    all_targets = joined_targets(targets)
+    bound, _ = _adapt(bnn, convert(first), all_targets, None)
+    longest = (seen, *map(max, zip(*(shape[1:] for shape in shapes), strict=True)))
+    weighted = _has_weights(bound, _checked_targets(bound, all_targets, longest), longest)
 
     def encode(x: Inputs, y: Any) -> Batch:
         inputs = map_inputs(Tensor.contiguous, convert(x))
-        return Batch(inputs, bound.targets(y, (count_rows(x), *row_shape)))
+        return Batch(inputs, bound.targets(y, output_shape(x), weighted))
 
-    return bound, DatasetRows(source, encode, _needs_two_rows(bound, convert(first)))
+    return bound, DatasetRows(source, encode, _needs_two_rows(bound, convert(first)), weighted)
+
+
+def _has_weights(bnn: BNN, targets: Tensor, output_shape: tuple[int, ...]) -> bool:
+    """Refuses weights that leave nothing."""
+    _, weights = bnn.unpack(targets, output_shape)
+    if weights is not None:
+        check_some_weight(float(weights.sum()))
+    return weights is not None
 
 
 def _adapt(bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None) -> tuple[BNN, torch.Size]:
@@ -68,13 +94,13 @@ def _adapt(bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None) -> tupl
     schema = Schema(
         columns=bnn.schema.columns or columns,
         names=bnn.schema.names or bnn.likelihood.names(y, outputs.shape),
-        example=map_inputs(_made_up_rows, x),
+        example=_made_up_graph(bnn, x) if isinstance(x, Nodes) else map_inputs(_made_up_rows, x),
     )
     return bnn.adapted(schema=schema, noise_columns=bnn.columns(outputs.shape)), outputs.shape[1:]
 
 
 def _checked_targets(bnn: BNN, y: Any, output_shape: tuple[int, ...]) -> Tensor:
-    exact = bnn.likelihood.targets(y, output_shape, bnn.schema.names)
+    exact, _ = bnn.likelihood.weighted_targets(y, output_shape, bnn.schema.names)
     if exact.dtype == torch.float64:
         rounding, spread = (t.std(0, correction=0) for t in (exact - exact.to(bnn.dtype), exact))
         if (rounding > _MOST_ROUNDING * spread).any():
@@ -116,6 +142,19 @@ def _needs_two_rows(bnn: BNN, x: Inputs) -> bool:
     except ValueError:
         return True
     return False
+
+
+def _made_up_graph(bnn: BNN, x: Nodes) -> Inputs | None:
+    """Two nodes and two edges, which look like two rows. None if the net cannot run on them."""
+    example = {}
+    for key, tensor in x.graph.tensors.items():
+        shape = (2, 2) if is_of_edges(key) else (2, *tensor.shape[1:])
+        example[key] = _made_up_rows(torch.empty(shape, dtype=tensor.dtype, device="cpu"))
+    try:
+        bnn.conversion(example)
+    except ValueError:
+        return None
+    return example
 
 
 def _made_up_rows(like: Tensor) -> Tensor:

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from bnnkit.checks import check_count, listed
 from bnnkit.data.inputs import Inputs, as_inputs, count_rows, map_inputs
+from bnnkit.data.weights import packed, times
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
+from bnnkit.likelihoods.observed import observed
 from bnnkit.model.conversion import Conversion, find_conversion
 from bnnkit.model.network import Mode, Network, Weights
 from bnnkit.model.scales import log_prior, scale_sites
@@ -102,19 +104,15 @@ class BNN(PyroModule):
         inputs = self._inputs(x)
         particles, draws = self._particles(weights)
         each = [self._outputs(draw, inputs) for draw in draws]
-
-        def stacked(tensors: Sequence[Tensor]) -> Tensor:
-            return torch.stack(list(tensors)).reshape(*particles, *tensors[0].shape)
-
         own = map(self.likelihood_values, draws)
         laws = [self.likelihood.parameters(f, *sites) for f, sites in zip(each, own, strict=True)]
-        law = self.likelihood.distribution(*map(stacked, zip(*laws, strict=True)))
-        law = law.to_event(len(law.batch_shape) - len(particles) - 1)
-        targets = None if y is None else self.targets(y, each[0].shape)
+        law = self.likelihood.distribution(*map(torch.cat, zip(*laws, strict=True)))
+        shape = each[0].shape
+        targets, counts = (None, None) if y is None else self.unpack(self.targets(y, shape), shape)
         rows = count_rows(inputs)
         with pyro.plate("rows", rows, dim=-1), pyro.poutine.scale(scale=_scale(num_data, rows)):
-            pyro.sample("obs", law, obs=targets)
-        return stacked(each)
+            pyro.sample("obs", observed(law, particles, counts), obs=targets)
+        return torch.stack(each).reshape(*particles, *shape)
 
     def log_prior(self, weights: Weights) -> Tensor:
         """log p(w). Leading dimensions, such as [chains, draws], are kept."""
@@ -135,8 +133,14 @@ class BNN(PyroModule):
         return self.pointwise(self.network(weights, x, mode), y, weights).sum()
 
     def pointwise(self, outputs: Tensor, y: Tensor, weights: Weights) -> Tensor:
-        """log p(y | outputs) of each target, for a `y` that `targets` has made ready."""
-        return self.likelihood.log_prob(outputs, y, *self.likelihood_values(weights))
+        """log p(y | outputs) times the weight of each target, for a `y` from `targets`."""
+        y, counts = self.unpack(y, outputs.shape)
+        return times(counts, self.likelihood.log_prob(outputs, y, *self.likelihood_values(weights)))
+
+    def unpack(self, y: Tensor, output_shape: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+        """A result of `targets` as the values and their weights, or None if it has none."""
+        has_weights = y.ndim > len(self.likelihood.target_shape(output_shape))
+        return (y[..., 0], y[..., 1]) if has_weights else (y, None)
 
     def likelihood_values(self, weights: Weights) -> list[Tensor]:
         """The likelihood's own sites in one draw, in the order that its methods take them."""
@@ -147,9 +151,13 @@ class BNN(PyroModule):
         shape = self.likelihood.target_shape(output_shape)
         return shape[1] if len(shape) == 2 else 1
 
-    def targets(self, y: Any, output_shape: tuple[int, ...]) -> Tensor:
-        """The user's `y`, checked and ready for the likelihood."""
-        targets = self.likelihood.targets(y, output_shape, self.schema.names)
+    def targets(self, y: Any, output_shape: Sequence[int], weighted: bool = False) -> Tensor:
+        """The user's `y`, checked, and packed with its weights if it has any or `weighted`."""
+        targets, counts = self.likelihood.weighted_targets(y, output_shape, self.schema.names)
+        if counts is not None or weighted:
+            targets = packed(
+                targets, torch.ones(targets.shape).double() if counts is None else counts
+            )
         return targets.to(self.device, self.dtype if targets.is_floating_point() else torch.int64)
 
     def conversion(self, x: Inputs) -> Conversion:

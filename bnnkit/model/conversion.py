@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import listed
-from bnnkit.data.inputs import Inputs, count_rows, map_inputs, named_inputs, slice_rows
+from bnnkit.data.inputs import (
+    Graph,
+    Inputs,
+    Nodes,
+    count_rows,
+    map_inputs,
+    named_inputs,
+    slice_rows,
+)
 
 _TRIAL_ROWS = 3
 
@@ -23,6 +31,11 @@ class Conversion:
     by_position: bool = False  # a dict's only entry, which the net knows by another name
 
     def __call__(self, x: Inputs) -> Inputs:
+        if isinstance(x, Nodes):
+            tensors = {k: self._convert(f"x[{k!r}]", t) for k, t in x.graph.tensors.items()}
+            is_same = all(tensors[key] is tensor for key, tensor in x.graph.tensors.items())
+            graph = x.graph if is_same else Graph(tensors, x.graph.size)
+            return Nodes(x["nodes"].to(self.device), graph)
         if self.by_position and isinstance(x, dict):
             (x,) = x.values()
         converted = [self._convert(name, tensor) for name, tensor in named_inputs(x).items()]
@@ -46,10 +59,10 @@ def find_conversion(
     except TypeError as error:
         if isinstance(x, Tensor):
             raise
-        if len(x) > 1:
+        if len(_given(x)) > 1:
             raise TypeError(
-                f"The net cannot be called with the keywords {listed(x)}: {error}. Name the "
-                "inputs after the arguments of its forward method, and leave out all else."
+                f"The net cannot be called with the keywords {listed(_given(x))}: {error}. Name "
+                "the inputs after the arguments of its forward method, and leave out all else."
             ) from error
     (only,) = x.values()
     return replace(_find_dtypes(run, only, device, dtype), by_position=True)
@@ -60,7 +73,8 @@ def _find_dtypes(
 ) -> Conversion:
     """Only the net knows whether integers are indices or features, so it is tried on both."""
     trial = _trial_rows(x)
-    discrete = [name for name, tensor in named_inputs(x).items() if not tensor.is_floating_point()]
+    given = named_inputs(_given(x))
+    discrete = [name for name, tensor in given.items() if not tensor.is_floating_point()]
     failures = []
     for count in range(len(discrete) + 1):
         for features in itertools.combinations(discrete, count):
@@ -80,7 +94,7 @@ def _find_dtypes(
                 f"For {count_rows(trial)} rows the net returns shape {tuple(outputs.shape)}. "
                 f"Rows must come first, in x and in the outputs.{_vector_hint(x)}"
             )
-    shapes = ", ".join(f"{name} of shape {tuple(t.shape)}" for name, t in named_inputs(x).items())
+    shapes = ", ".join(f"{name} of shape {tuple(t.shape)}" for name, t in given.items())
     causes = "; ".join(dict.fromkeys(str(error).partition("\n")[0] for error in failures))
     raise ValueError(
         f"The net cannot run on {shapes}: {causes}. Check that x has the features that the net "
@@ -97,7 +111,16 @@ def _trial_rows(x: Inputs) -> Inputs:
     return map_inputs(lambda tensor: torch.stack([tensor[row] for row in sorted(set(rows))]), x)
 
 
+def _given(x: Inputs) -> Inputs:
+    return x.graph.tensors if isinstance(x, Nodes) else x
+
+
 def _vector_hint(x: Inputs) -> str:
+    if isinstance(x, Nodes):
+        lengths = {key: len(t) for key, t in x.graph.tensors.items() if t.ndim}
+        return (
+            f" Unless they are a graph's, the inputs must have the same number of rows: {lengths}."
+        )
     if isinstance(x, Tensor) and x.ndim == 1:
         return " For one feature pass x.reshape(-1, 1), and for one row x.reshape(1, -1)."
     return ""

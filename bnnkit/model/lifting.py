@@ -1,5 +1,6 @@
 """From a plain net and the user's rules to the table of sites."""
 
+import math
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -78,7 +79,7 @@ def assemble(module: nn.Module, sites: dict[str, Site], likelihood: Likelihood) 
     for name, prior in likelihood.sites().items():
         loc, std = like.new_tensor(prior.median).log().view(-1), prior.log_std
         # The number of columns may be a guess, which each method corrects by y.
-        guess = likelihood.target_shape((1, last_width(module)))[-1]
+        guess = math.prod(likelihood.target_shape((1, last_width(module))))
         shape = loc.shape if isinstance(prior.median, tuple) else torch.Size([guess])
         start_std = min(std, _START_OF_LOG_SCALES)
         sites[name] = Site(name, shape, priors.Gaussian(std), loc, std, start_std)

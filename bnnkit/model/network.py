@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
 
-from bnnkit.data.inputs import Inputs
+from bnnkit.data.inputs import Inputs, Nodes
 from bnnkit.model.layers import dropout_rates
 
 Weights = Mapping[str, Tensor]
@@ -81,7 +81,8 @@ class Network:
         """The outputs. In "eval", `statistics` stand in for the net's running statistics."""
         state: dict[str, Any] = self.state(weights)
         state.update(statistics or (self._no_statistics if mode in ("sample", "train") else {}))
-        args, kwargs = ((), x) if isinstance(x, dict) else ((x,), {})
+        given = {k: t.clone() for k, t in x.graph.tensors.items()} if isinstance(x, Nodes) else x
+        args, kwargs = ((), given) if isinstance(given, dict) else ((given,), {})
         silenced = {layer: layer.dropout for layer in self._recurrent if mode == "sample"}
         try:
             for layer in self._training[mode]:
@@ -102,6 +103,8 @@ class Network:
                 f"The net returns a {type(result).__name__}. It must return one tensor, or an "
                 "object with .logits. Wrap it in a module that picks the output."
             )
+        if isinstance(x, Nodes):
+            outputs = x.pick(outputs)
         # Under autocast, only the net works in bf16. The likelihood does not.
         is_cast = outputs.dtype == torch.bfloat16 and torch.is_autocast_enabled(outputs.device.type)
         return outputs.float() if is_cast else outputs

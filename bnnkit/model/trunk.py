@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from bnnkit.data.inputs import Inputs, count_rows, map_inputs, named_inputs
+from bnnkit.data.inputs import Inputs, Nodes, count_rows, map_inputs, named_inputs
 from bnnkit.model.bnn import BNN
 from bnnkit.model.layers import CONVOLUTIONS
 from bnnkit.model.network import Mode, Weights
@@ -216,7 +216,7 @@ class Cut(NamedTuple):
 
 def find_cut(bnn: BNN, x: Inputs, modes: Iterable[Mode] = ()) -> Cut | None:
     """A cut that holds in eval mode and in `modes`, judged on a few rows of `x`."""
-    if not bnn.fixed:
+    if not bnn.fixed or isinstance(x, Nodes):
         return None
     few, fewer = (_take(x, rows) for rows in (_FIRST_PROBE, _SECOND_PROBE))
     devices = [bnn.device] if bnn.device.type == "cuda" else []

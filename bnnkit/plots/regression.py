@@ -33,9 +33,10 @@ def predicted_vs_observed(
         >>> bk.plots.predicted_vs_observed(samples.predict(x_test), y_test)
     """
     columns, name = pick_target(prediction, target)
-    targets = real_targets(y, tuple(prediction.mean.shape), prediction.columns)
+    targets, weights = prediction.targets(y)
+    known = slice(None) if weights is None else _values(weights, columns) > 0
     observed, mean, low, high = (
-        _values(t, columns) for t in (targets, prediction.mean, *prediction.interval(level))
+        _values(t, columns)[known] for t in (targets, prediction.mean, *prediction.interval(level))
     )
     inside = (low <= observed) & (observed <= high)
     ax = axes(ax)

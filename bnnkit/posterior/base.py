@@ -11,6 +11,7 @@ from bnnkit.checks import check_count
 from bnnkit.data.arrays import is_pandas
 from bnnkit.data.inputs import (
     Inputs,
+    Ragged,
     as_inputs,
     check_inputs_finite,
     count_rows,
@@ -24,7 +25,13 @@ from bnnkit.memory import fits_with_room, require_memory
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Mode
 from bnnkit.posterior.over_draws import Draw, over_draws
-from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction
+from bnnkit.posterior.prediction import (
+    ClassPrediction,
+    Prediction,
+    RegressionPrediction,
+    joined,
+    under,
+)
 from bnnkit.run.trunk import for_prediction
 from bnnkit.runtime import choose_seed, seeded
 from bnnkit.storage.model_record import record_model
@@ -68,6 +75,9 @@ class Posterior(ABC):
             >>> posterior.predict(x_test).probs
         """
         count = self.default_draws if draws is None else check_count("draws", draws)
+        if isinstance(x, Ragged):
+            seed = choose_seed(seed)
+            return joined([self.predict(batch, draws=draws, seed=seed) for batch in x])
         inputs = as_inputs(x, self.bnn.schema.columns)
         check_inputs_finite(inputs)
         with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
@@ -171,10 +181,12 @@ def make_prediction(bnn: BNN, outputs: Tensor, sites: Sequence[Tensor], index: A
         def to_log_probs(draws: Tensor) -> Tensor:
             return likelihood.log_probs(draws.flatten(0, 1)).unflatten(0, draws.shape[:2])
 
-        return ClassPrediction(outputs, to_log_probs, classes=names, index=index)
+        classes = ClassPrediction(outputs, to_log_probs, classes=names, index=index)
+        return under(classes, likelihood, outputs.shape[1:])
     between = [1] * (len(likelihood.target_shape(outputs.shape[1:])) - 1)
     law = likelihood.predictive(outputs, *(site.view(len(site), *between, -1) for site in sites))
-    return RegressionPrediction(law.draws, law.noise, mixture=law, columns=names, index=index)
+    values = RegressionPrediction(law.draws, law.noise, mixture=law, columns=names, index=index)
+    return under(values, likelihood, outputs.shape[1:])
 
 
 def collect(bnn: BNN, count: int, draws: Callable[[], Any], fix: str) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """What a posterior says about new rows: class probabilities, or a distribution of real values."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,7 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from bnnkit.metrics.mixture import PIECE, GaussianMixture, check_level
+from bnnkit.data.arrays import padded
+from bnnkit.data.labels import warn_if_reordered
+from bnnkit.data.weights import apart, check_some_weight
+from bnnkit.likelihoods import Gaussian, Likelihood
+from bnnkit.metrics.mixture import PIECE, GaussianMixture, Mixture, check_level
 from bnnkit.metrics.probabilities import ClassProbabilities, class_names, entropy_of
 
 if TYPE_CHECKING:
@@ -163,24 +168,37 @@ class RegressionPrediction(Prediction):
     """
 
     task = "regression"
+    likelihood: Likelihood = Gaussian()  # which checks the y that it is scored against
+    output_shape: tuple[int, ...] | None = None  # of the net, where it is not that of the targets
 
     def __init__(
         self,
         draws: Tensor,
         noise: Tensor | float,
         *,
-        mixture: GaussianMixture | None = None,
+        mixture: Mixture | None = None,
         columns: Sequence[Any] | None = None,
         index: Any = None,
     ) -> None:
         super().__init__(draws, index)
         self.noise = torch.as_tensor(noise, dtype=self._dtype).detach().expand_as(draws)
         self.columns = None if columns is None else tuple(columns)
+        self.mixture = mixture or GaussianMixture(self.draws, self.noise)
+        is_normal = isinstance(self.mixture, GaussianMixture)
         for piece in self._pieces():
             _require(self.draws[piece].isfinite(), piece, "The net's output is not finite")
             sd = self.noise[piece]
-            _require((sd > 0) & (sd < math.inf), piece, "The noise is not positive and finite")
-        self.mixture = mixture or GaussianMixture(self.draws, self.noise)
+            is_sound = (sd > 0) & (sd < math.inf) if is_normal else sd >= 0
+            _require(is_sound, piece, "The noise is not positive and finite")
+
+    def targets(self, y: Any) -> tuple[Tensor, Tensor | None]:
+        """`y`, checked and shaped like `mean`, and the weight of each value or None."""
+        warn_if_reordered(self.index, apart(y)[0])
+        shape = self.output_shape or self.mixture.shape
+        targets, weights = self.likelihood.weighted_targets(y, shape, self.columns)
+        if weights is not None:
+            check_some_weight(float(weights.sum()))
+        return targets, weights
 
     @cached_property
     def mean(self) -> Tensor:
@@ -196,6 +214,7 @@ class RegressionPrediction(Prediction):
         """The central interval (low, high) that holds a new y with probability `level`.
 
         With `noise=False` it holds the underlying function, by the quantiles of the draws.
+        For counts, the ends are whole numbers and the probability is at least `level`.
 
             low, high = prediction.interval(0.95)
         """
@@ -216,6 +235,39 @@ class RegressionPrediction(Prediction):
             f"Prediction(rows={len(self)}, targets={self.mean[0].numel()}, "
             f"draws={len(self.draws)}, mean std={float(self.std.mean()):.3g})"
         )
+
+
+def under(prediction: Prediction, likelihood: Any, output_shape: Sequence[int]) -> Prediction:
+    """The prediction, set to read the y that it is scored against as the likelihood does."""
+    if isinstance(prediction, ClassPrediction):
+        prediction.skips_missing = likelihood.missing == "skip"
+        prediction.class_weight = likelihood.weight_of_each_class(
+            prediction.num_classes, prediction.classes
+        )
+    elif isinstance(prediction, RegressionPrediction):
+        prediction.likelihood, prediction.output_shape = likelihood, tuple(output_shape)
+    return prediction
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """One prediction of the rows of several, by the same draws. Shorter rows are padded."""
+    whole = copy.copy(parts[0])
+    rows_dim = 1 if isinstance(whole, Mixture) else 0
+    for name, value in vars(parts[0]).items():
+        each: Any = [getattr(part, name) for part in parts]
+        if isinstance(value, Tensor):
+            each = padded(each, 1 if name in ("draws", "noise") else rows_dim)
+        elif isinstance(value, Mixture):
+            each = joined(each)
+        elif name in ("arguments", "_function"):
+            each = [padded(tensors, rows_dim) for tensors in zip(*each, strict=True)]
+        elif name in ("shape", "output_shape"):
+            rows, *sizes = zip(*each, strict=True)
+            each = (sum(rows), *map(max, sizes))
+        else:
+            continue
+        setattr(whole, name, each)
+    return whole
 
 
 def _require(valid: Tensor, piece: slice, problem: str) -> None:

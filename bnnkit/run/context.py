@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from bnnkit.checks import check_choice, check_count
 from bnnkit.data.batches import Augment, Minibatches
+from bnnkit.data.inputs import Nodes
 from bnnkit.files import PathLike
 from bnnkit.layout import Layout
 from bnnkit.model.binding import bind
@@ -141,6 +142,8 @@ def start_run(bnn: BNN, data: Any, *, all_rows_up_to: int = 0, **given: Any) -> 
         small_batch = 0 if has_convolutions else WORK_FOR_THREADS / size
         if may_take_all and len(rows) <= min(all_rows_up_to, small_batch):
             batch_size = None
+        if may_take_all and isinstance(getattr(rows, "x", None), Nodes):
+            batch_size = None  # A batch of nodes costs as much as the whole graph.
         batch_size = min(batch_size or len(rows), len(rows))
         is_small = batch_size < small_batch
         settings = {

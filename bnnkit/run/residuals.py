@@ -5,7 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from bnnkit.data.arrays import padded
 from bnnkit.data.batches import Minibatches
+from bnnkit.data.weights import padded_targets
 from bnnkit.errors import warn
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Weights
@@ -55,11 +57,20 @@ def warn_of_unscaled_targets(run: Run, flat: Tensor) -> None:
     if not bnn.likelihood.is_unscaled:
         return
     outputs, y = _outputs_and_targets(bnn, run.batches, weights, run.statistics(weights))
+    y, given = bnn.unpack(y, outputs.shape)
     errors = y - bnn.likelihood.moments(outputs, *bnn.likelihood_values(weights))[0]
-    y, errors = (t.reshape(-1, y.shape[1] if y.ndim == 2 else 1) for t in (y, errors))
-    (sd, mean), error = torch.std_mean(y, 0, correction=0), errors.square().mean(0).sqrt()
+    counts = torch.ones_like(y) if given is None else given
+
+    def average(values: Tensor) -> Tensor:
+        rows = [0] if y.ndim == 2 else list(range(y.ndim))
+        return ((counts * values).sum(rows) / counts.sum(rows)).view(-1)
+
+    mean = average(y)
+    sd, error = average((y - mean).square()).sqrt(), average(errors.square()).sqrt()
     is_unusual = (sd < _USUAL_SIZES[0]) | (mean.hypot(sd) > _USUAL_SIZES[1])
-    for column in (is_unusual & (sd > 0) & (error**2 > _UNEXPLAINED * sd**2)).nonzero()[:1, 0]:
+    for column in (
+        is_unusual & (sd > 1e-12 * mean.abs()) & (error**2 > _UNEXPLAINED * sd**2)
+    ).nonzero()[:1, 0]:
         warn(
             f"The net fits poorly: its error is {error[column]:.3g}, for targets of mean "
             f"{mean[column]:.3g} and sd {sd[column]:.3g}. Their scale may be out of its reach. "
@@ -75,4 +86,4 @@ def _outputs_and_targets(
         rows = slice(None, None, 1 + len(batches.rows) * y[0].numel() // _MOST_TARGETS)
         outputs.append(bnn.network(weights, x, "eval", statistics)[rows].double().clone())
         targets.append(y[rows].double())
-    return torch.cat(outputs), torch.cat(targets)
+    return padded(outputs), padded_targets(targets, batches.rows.weighted)

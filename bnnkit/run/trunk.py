@@ -1,12 +1,23 @@
 """Run a net's fixed trunk once over the rows, and fit or predict with its head alone."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
 from bnnkit.data.batches import ArrayRows, Minibatches
-from bnnkit.data.inputs import Inputs, count_rows, in_pieces, join_rows, named_inputs, slice_rows
+from bnnkit.data.inputs import (
+    Inputs,
+    count_rows,
+    in_pieces,
+    join_rows,
+    map_inputs,
+    named_inputs,
+    row_shapes,
+    slice_rows,
+)
+from bnnkit.data.weights import padded_targets
 from bnnkit.memory import fits_with_room
 from bnnkit.model.bnn import BNN
 from bnnkit.model.conversion import Conversion
@@ -30,8 +41,9 @@ def past_trunk(run: Run, mode: Mode = "sample") -> Run:
     pieces = (piece.x for piece in batches.in_bounded_pieces())
     if (features := _all_features(cut, pieces, run.num_rows)) is None:
         return run
-    y = torch.cat([batch.y for batch in batches.in_order()])
-    rows = ArrayRows(features, y, batches.rows.need_company)
+    weighted = batches.rows.weighted
+    y = padded_targets([batch.y for batch in batches.in_order()], weighted)
+    rows = ArrayRows(features, y, batches.rows.need_company, weighted)
     return replace(
         run,
         bnn=cut.bnn,
@@ -60,7 +72,18 @@ def _all_features(cut: Cut, pieces: Iterable[Inputs], rows: int) -> Inputs | Non
         if not (found or fits_with_room(2 * size * rows // count_rows(piece), cut.whole.device)):
             return None
         found.append(features)
-    return join_rows(found)
+    whole = join_rows(found)
+    place = min(range(len(found)), key=lambda at: sum(map(math.prod, row_shapes(found[at]))))
+    if row_shapes(found[place]) == row_shapes(whole):
+        return whole
+    # Batches of several lengths may be padded to one, if the head's outputs do not show it.
+    start, weights = sum(map(count_rows, found[:place])), cut.bnn.net_weights()
+    rows_of_whole = slice_rows(whole, start, start + count_rows(found[place]))
+    own, long = (
+        cut.bnn.network(weights, map_inputs(torch.clone, x)) for x in (found[place], rows_of_whole)
+    )
+    is_same = torch.allclose(long[tuple(map(slice, own.shape))], own, rtol=1e-4, atol=1e-6)
+    return whole if is_same else None
 
 
 def _repeats_itself(batches: Minibatches) -> bool:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from bnnkit.data.batches import Minibatches
-from bnnkit.data.inputs import Inputs, named_inputs, slice_rows
+from bnnkit.data.inputs import Inputs, Nodes, named_inputs, slice_rows
 from bnnkit.errors import warn
 from bnnkit.model.bnn import BNN
 from bnnkit.runtime import seeded
@@ -144,6 +144,11 @@ def _data(bnn: BNN, batches: Minibatches) -> Identity:
             digests["targets"].update(as_bytes(batch.y))
             for name, tensor in named_inputs(batch.x).items() if is_repeatable else ():
                 digests[f"input/{name}"].update(as_bytes(tensor))
+    for name, tensor in first.graph.tensors.items() if isinstance(first, Nodes) else ():
+        entries = tensor.to_sparse_coo().coalesce()
+        digests[f"input/x[{name!r}]"].update(
+            checksum([entries.indices(), entries.values()]).encode()
+        )
     found: Identity = {key: digest.hexdigest()[:12] for key, digest in digests.items()}
     if is_repeatable:
         found["outputs"] = _outputs(bnn, slice_rows(first, 0, _PROBE_ROWS))

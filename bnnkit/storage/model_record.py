@@ -73,7 +73,8 @@ def record_value(family: str, value: Any) -> dict[str, Any]:
         options = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
         inner = {"base": record_value(family, options["base"])} if "base" in options else {}
         return {"type": name, "options": options | inner}
-    return {"type": name, "options": dataclasses.asdict(value)}
+    options = value.options()
+    return {"custom": name} if options is None else {"type": name, "options": options}
 
 
 def restore_value(family: str, record: dict[str, Any]) -> Any:

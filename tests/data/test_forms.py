@@ -117,7 +117,7 @@ def with_nan(values, row):
         ((X.double() * 1e300, Y), "x has inf in row 0"),
         (torch_data.DataLoader(PAIRS * 25 + [(X[0] / 0, Y[0])]), "NaN in row 300"),
         ((X, Y.clamp(min=1) + 1), "row 2 has label 3. If they start at 1, subtract 1"),
-        ((X, Y.masked_fill(Y == 2, -100)), "row 2 has label -100"),
+        ((X, Y.masked_fill(Y == 2, -99)), "row 2 has label -99"),
         ((X, pd.get_dummies(NAMES[Y]) * 2), "not one-hot"),
         ([(X[0], 0), (X[1], 1), (X[2, :3], 2)], "cannot be stacked.*collate_fn"),
         ([{"x": x, "id": 1, "y": y} for x, y in PAIRS], "keywords 'x', 'id'.*leave out all else"),

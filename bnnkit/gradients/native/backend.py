@@ -23,6 +23,8 @@ def native_kernel(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel:
         raise DeclinedError("the kernel works in float32 on the CPU")
     if not knows_likelihood(bnn):
         raise DeclinedError("the kernel lacks this likelihood")
+    if run.batches.rows.weighted:
+        raise DeclinedError("the kernel lacks weights on the targets")
     if run.layout.size > _MOST_WEIGHTS or (layers := dense_layers(run, mode)) is None:
         raise DeclinedError(f"the net is no stack of dense layers up to {_MOST_WEIGHTS:,} weights")
     try:
