@@ -2,6 +2,7 @@
 
 from bnnkit.likelihoods.base import Likelihood, ScalePrior
 from bnnkit.likelihoods.classification import Bernoulli, Categorical
+from bnnkit.likelihoods.poisson import Poisson
 from bnnkit.likelihoods.regression import Gaussian, Heteroscedastic
 
 __all__ = [
@@ -10,5 +11,6 @@ __all__ = [
     "Gaussian",
     "Heteroscedastic",
     "Likelihood",
+    "Poisson",
     "ScalePrior",
 ]
