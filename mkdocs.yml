@@ -55,6 +55,7 @@ nav:
   - Methods:
       - docs/methods.md
       - docs/sampling.md
+      - docs/convergence.md
       - docs/guides.md
       - docs/laplace.md
       - docs/trained-nets.md

@@ -11,9 +11,9 @@ from bnnkit.files import PathLike, read_stored, unnest
 from bnnkit.laplace import Laplace
 from bnnkit.memory import fits_with_room
 from bnnkit.posterior.base import Posterior
-from bnnkit.posterior.samples import Samples
+from bnnkit.posterior.samples import Origin, Samples
 from bnnkit.schedules import from_record
-from bnnkit.storage.migration import schedule_record
+from bnnkit.storage.migration import origin_record, schedule_record
 from bnnkit.storage.model_record import restore_model
 from bnnkit.variational import VariationalFit
 
@@ -53,4 +53,6 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
     posterior = types[kind].restore(bnn, own, header)
     if isinstance(posterior, Samples):
         posterior.schedule = from_record(schedule_record(header))
+        if origin := origin_record(header):
+            posterior.origin = Origin(**origin)
     return posterior

@@ -19,6 +19,13 @@ def test_the_plain_command_converges_on_the_digits(tmp_path, capsys):
     assert "converged" in (tmp_path / "report.html").read_text()
 
 
+def test_a_time_budget_is_passed_on_and_the_stop_is_named(tmp_path, capsys):
+    assert main(["run", "--until", "converged", "--max-time", "0.5", "--out", str(tmp_path)]) == 0
+    settings = json.loads((tmp_path / "report.json").read_text())["settings"]
+    assert (settings["until"], settings["max_time"]) == ("converged", 0.5)
+    assert "Stopped: max_time" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "sgmcmc"])
 def test_every_method_writes_a_posterior_that_loads_as_printed(method, tmp_path, capsys):
     flags = ["--method", method, "--epochs", "24", "--calibrate", "temperature"]

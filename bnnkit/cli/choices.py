@@ -80,7 +80,7 @@ def _mc_dropout(bnn: bk.BNN, data: Any, **options: Any) -> bk.Posterior:
 
 # Each method, and the flags that it takes beside --epochs, --seed and --device.
 METHODS: dict[str, tuple[Callable[..., bk.Posterior], tuple[str, ...]]] = {
-    "sgmcmc": (_sgmcmc, ("chains", "temperature")),
+    "sgmcmc": (_sgmcmc, ("chains", "temperature", "until", "max_time")),
     "mean-field": (partial(_svi, bk.guides.mean_field), ("chains", "kl_weight")),
     "low-rank": (partial(_svi, bk.guides.low_rank), ("chains", "kl_weight")),
     "rank1": (partial(_svi, bk.guides.rank1), ("chains", "kl_weight")),

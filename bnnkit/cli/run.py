@@ -16,12 +16,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prior", choices=list(choices.PRIORS), default="gaussian", help=shared.DEFAULT)
     add("--temperature", type=float, help="of sgmcmc; default: 1")
+    add("--until", choices=["converged"], help="of sgmcmc: go on until the diagnostics pass")
+    add("--max-time", type=float, metavar="SECONDS", help="of sgmcmc: the time to fit the run to")
     add("--calibrate", choices=_CALIBRATIONS, help="also calibrate, on half of the test rows")
 
 
 def run(options: argparse.Namespace) -> int:
     fit = choices.METHODS[options.method][0]
-    settings = shared.fixed_settings(options) | shared.given(options, ["temperature"])
+    flags = shared.given(options, ["temperature", "until", "max_time"])
+    settings = shared.fixed_settings(options) | flags
     prior = shared.prior_of(options.prior, options)
     train, test = choices.load_data(options.data, options.root, options.download)
     net, build = shared.build_net(options, train)
@@ -34,7 +37,11 @@ def run(options: argparse.Namespace) -> int:
     report.save(out / "report.html")
     report.save(out / "report.json")
     print(report)
-    if report.verdict == "not converged":
+    if "stopped" in posterior.settings:
+        print(f"Stopped: {posterior.settings['stopped']}.")
+    if report.next_step:
+        print("With this command, pass --until converged, or raise --epochs or --max-time.")
+    elif report.verdict == "not converged" and options.method != "sgmcmc":
         print("This command tunes its own steps, so the setting to raise here is --epochs.")
     if options.calibrate:
         _calibrate(posterior, test, options.calibrate, out)

@@ -8,7 +8,7 @@ import numpy as np
 from bnnkit.diagnostics.dynamics import Dynamics, Settling
 from bnnkit.diagnostics.mixing import MIN_DRAWS, Mixing
 from bnnkit.diagnostics.temperature import OVERALL, Temperatures
-from bnnkit.diagnostics.verdict import LOWER_LR, RAISE_LR, Diagnostics, Finding, Status
+from bnnkit.diagnostics.verdict import LOWER_LR, RAISE_LR, Cause, Diagnostics, Finding, Status
 
 MINIBATCH_TOLERANCE = 0.2  # as a share of T
 MOST_INFLATION = 0.2
@@ -67,6 +67,7 @@ def _check_step(dynamics: Dynamics) -> Iterator[Finding]:
             f"The step is too long: it widens the variance of the stiffest direction by about "
             f"{dynamics.inflation:.0%} (limit {MOST_INFLATION:.0%}).",
             (LOWER_LR, _TUNE_LR, "pass metropolis=True"),
+            Cause.HOT,
         )
     if dynamics.acceptance is not None:
         rate = f"{dynamics.acceptance:.0%} of the Metropolis proposals were accepted"
@@ -77,6 +78,7 @@ def _check_step(dynamics: Dynamics) -> Iterator[Finding]:
                 Status.FAILED if dynamics.acceptance < _STUCK_ACCEPTANCE else Status.WARNING,
                 f"Only {rate}, so most of the work was lost.",
                 (LOWER_LR, _TUNE_LR, "use full batches"),
+                Cause.HOT,
             )
 
 
@@ -122,7 +124,7 @@ def _check_minibatches(
         yield Finding(Status.WARNING, text, fix)
     elif not _is_hot_for_another_reason(dynamics, temperatures):
         text = f"Minibatch noise heats the run: {reading} (limit {limit:.2f})."
-        yield Finding(gravity, text, fix)
+        yield Finding(gravity, text, fix, Cause.HOT)
 
 
 def _wrong_noise(
@@ -139,7 +141,8 @@ def _wrong_noise(
         text = f"{fault}, which neither the step, the minibatches nor the momentum explain: "
         if kinetic["ratio"] > 1:
             text += 'unless precision="bf16" or a layer that is random in eval mode adds noise, '
-        yield Finding(gravity, text + "the sampler itself is at fault, and no option mends that.")
+        text += "the sampler itself is at fault, and no option mends that."
+        yield Finding(gravity, text, cause=Cause.SAMPLER)
 
 
 def _is_hot_for_another_reason(dynamics: Dynamics, temperatures: Temperatures | None) -> bool:
@@ -158,8 +161,7 @@ def _check_settling(settling: Settling, gravity: Status) -> Finding:
         f"{abs(settling.late):.2f} ± {settling.late_error:.2f} sd {side} that of its draw"
     )
     if settling.fault is None:
-        text = f"The chains settle within a cycle: {late}, which the step size or chance explains."
-        return Finding(Status.PASSED, text)
+        return Finding(Status.PASSED, "The chains settle within a cycle, before each draw.")
     if settling.fault == "early draws":
         return Finding(
             gravity,
@@ -183,4 +185,4 @@ def _check_settling(settling: Settling, gravity: Status) -> Finding:
         ),
     }[settling.fault]
     text = f"The cycles are too short to settle: {late}, and {explanation}."
-    return Finding(gravity, text, remedies)
+    return Finding(gravity, text, remedies, Cause.HOT if LOWER_LR in remedies else Cause.SLOW)

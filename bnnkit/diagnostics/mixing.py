@@ -74,6 +74,14 @@ class Mixing:
         return float(np.quantile(self.summary["r_hat"], 0.95, method="inverted_cdf"))
 
     @property
+    def excess(self) -> float:
+        """R-hat² - 1 as a multiple of its limit, in the test that fares worst. Up to 1 passes."""
+        rhat, limits = self.summary["r_hat"], self.limits
+        typical = max(self.typical_rhat, *(rhat.get(name, 1.0) for name in GLOBALS))
+        pairs = (typical, limits.typical), (rhat.max(), limits.worst)
+        return float(max((value**2 - 1) / (limit**2 - 1) for value, limit in pairs))
+
+    @property
     def worst(self) -> str:
         """The quantity with the largest R-hat."""
         return str(self.summary["r_hat"].idxmax())

@@ -28,6 +28,16 @@ class Status(enum.IntEnum):
     FAILED = 3
 
 
+class Cause(enum.Enum):
+    """What kind of fault a finding is, which decides the next step."""
+
+    SLOW = enum.auto()  # Tuning or a longer run cures it.
+    HOT = enum.auto()  # The step is too long for the draws to be right.
+    TOO_FEW = enum.auto()  # chains or draws
+    SHARED_START = enum.auto()
+    SAMPLER = enum.auto()  # No option cures it.
+
+
 _VERDICTS = {
     Status.PASSED: "converged",
     Status.UNKNOWN: "not assessed",
@@ -41,6 +51,7 @@ class Finding(NamedTuple):
     status: Status
     fact: str
     remedies: Remedies = ()
+    cause: Cause = Cause.SLOW
 
     @property
     def text(self) -> str:
@@ -86,6 +97,10 @@ class Diagnostics:
         return against or self._texts(Status.PASSED)
 
     @property
+    def causes(self) -> set[Cause]:
+        return {finding.cause for finding in self.findings if finding.status > Status.PASSED}
+
+    @property
     def warnings(self) -> list[str]:
         return self._texts(Status.WARNING)
 
@@ -113,7 +128,7 @@ def judge(
 
 def _check_mixing(mixing: Mixing, advice: Advice) -> Iterator[Finding]:
     if mixing.obstacle is not None:
-        yield Finding(Status.UNKNOWN, _explain_obstacle(mixing, advice))
+        yield Finding(Status.UNKNOWN, _explain_obstacle(mixing, advice), cause=Cause.TOO_FEW)
         return
     if mixing.stuck_chains:
         subject = (
@@ -183,9 +198,9 @@ def _check_temperatures(
 ) -> Iterator[Finding]:
     table = temperatures.table
     overall = table.xs(OVERALL, level="tensor")
-    for side, wrong, fix in [
-        ("cold", table["ratio"] < 1, advice.too_cold),
-        ("hot", table["ratio"] > 1, advice.too_hot),
+    for side, wrong, fix, cause in [
+        ("cold", table["ratio"] < 1, advice.too_cold, Cause.SLOW),
+        ("hot", table["ratio"] > 1, advice.too_hot, Cause.HOT),
     ]:
         failures = table[wrong & ~table["ok"]]
         if len(failures):
@@ -193,7 +208,7 @@ def _check_temperatures(
                 _describe_failures(kind, rows.droplevel("kind"))
                 for kind, rows in failures.groupby("kind", sort=False)
             ]
-            yield Finding(gravity, f"The run is too {side}: {', and '.join(readings)}.", fix)
+            yield Finding(gravity, f"The run is too {side}: {', and '.join(readings)}.", fix, cause)
     if table["ok"].all():
         readings = [f"{kind} {_reading(row)}" for kind, row in overall.iterrows()]
         yield Finding(

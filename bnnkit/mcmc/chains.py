@@ -16,7 +16,7 @@ from bnnkit.model.bnn import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.run.draws import DrawStore
 from bnnkit.run.progress import Progress
-from bnnkit.schedules import Cyclical, Step
+from bnnkit.schedules import Cyclical, Step, with_cycles
 from bnnkit.storage.state import undone
 
 _BLOCKS_PER_TUNING = 16
@@ -39,21 +39,23 @@ class Chains:
     """All chains of one run. They move in blocks of steps, between which they are looked at."""
 
     def __init__(self, sampler: Sampler) -> None:
-        target, self._schedule = sampler.target, sampler.plan.schedule
+        target, self.schedule = sampler.target, sampler.plan.schedule
         self._run, position = target.run, target.position
-        self.store = DrawStore(self._run, len(position), self._schedule.total_draws)
+        self.store = DrawStore(self._run, len(position), self.schedule.total_draws)
         self.state = ChainsState(position, sampler, Recovery(sampler), DrawRecords(target))
-        self.total_steps = (
-            sum(sampler.warm_up()) + self._schedule.total_epochs * self._run.batches.per_epoch
-        )
         self._longest_block = 50
         if target.kernel is not None:
             work = self._run.batches.batch_size * position.numel()
             self._longest_block = min(2000, math.ceil(_WORK_PER_BLOCK / work))
 
+    @property
+    def total_steps(self) -> int:
+        scheduled = self.schedule.total_epochs * self._run.batches.per_epoch
+        return sum(self.state.sampler.warm_up()) + scheduled
+
     def advance(self, progress: Progress) -> None:
         """Warm up, then follow the schedule, from wherever the checkpoint was."""
-        state, schedule, per_epoch = self.state, self._schedule, self._run.batches.per_epoch
+        state, schedule, per_epoch = self.state, self.schedule, self._run.batches.per_epoch
         steps, warm_up = schedule.steps(per_epoch), state.sampler.warm_up()
         progress.resume(chains=self)
         if state.windows is None:
@@ -65,7 +67,7 @@ class Chains:
             )
             state.sampler.start()
             state.windows = warm_up
-        progress.start_at(max(0, sum(warm_up) - sum(state.windows) + state.steps))
+        progress.start_at(max(0, sum(warm_up) - sum(state.windows) + state.steps), self.total_steps)
         while state.windows:
             length = state.windows[0]
             window = (Step(1.0, True, False, t == length - 1, True) for t in range(length))
@@ -75,10 +77,20 @@ class Chains:
             state.final_diagnostics = {}
             epochs = schedule.epochs if isinstance(schedule, Cyclical) else schedule.burn_in or 0
             self._follow(steps, epochs * per_epoch, progress)
-        if not state.final_diagnostics:
+        self.measure()
+
+    def measure(self) -> None:
+        """Take the sampler's final diagnostics, once."""
+        state = self.state
+        if state.draws and not state.final_diagnostics:
             # An extended run must go on as if this had never been measured.
             with undone(self._run.generator, sampler=state.sampler):
                 state.final_diagnostics = state.sampler.final_diagnostics()
+
+    def extend(self, cycles: int) -> None:
+        """Keep the draws, and let `advance` go on to that many cycles."""
+        self.schedule = with_cycles(self.schedule, cycles)
+        self.store.grow(self.schedule.total_draws)
 
     def samples(self, bnn: BNN, settings: dict[str, Any]) -> Samples | None:
         """The draws of all whole cycles so far."""
@@ -95,25 +107,25 @@ class Chains:
             settings | state.sampler.settings() | {"retries": state.recovery.state.retries},
             stats=state.records.stats(state.draws) | once,
             statistics={name: s[:, : state.draws] for name, s in self.store.statistics().items()},
-            draws_per_cycle=self._schedule.draws_per_cycle,
+            draws_per_cycle=self.schedule.draws_per_cycle,
         )
 
     def _follow(self, steps: Iterable[Step], steps_per_tuning: int, progress: Progress) -> None:
         state = self.state
         while_tuning = min(self._longest_block, max(2, steps_per_tuning // _BLOCKS_PER_TUNING))
         steps = itertools.islice(steps, state.steps, None)
-        for some in _blocks(steps, while_tuning, self._longest_block):
+        for some in _blocks(steps, while_tuning, self._longest_block, progress):
             block, last = Block(some, state.windows or []), some[-1]
             values = state.recovery.advance(block)
             state.sampler.adapt(block)
-            if isinstance(self._schedule, Cyclical) and not last.burning_in:
+            if isinstance(self.schedule, Cyclical) and not last.burning_in:
                 state.records.follow(values)
             self._after(last)
             state.steps += len(some)
             progress.stepped(len(some), last.keep or last.ends_cycle)
 
     def _after(self, step: Step) -> None:
-        state, per_cycle = self.state, self._schedule.draws_per_cycle
+        state, per_cycle = self.state, self.schedule.draws_per_cycle
         if step.keep:
             potential = state.records.record(state.sampler)
             state.recovery.require(potential.isfinite(), "its potential is not finite")
@@ -125,13 +137,15 @@ class Chains:
             state.draws = self.store.count
 
 
-def _blocks(steps: Iterable[Step], while_tuning: int, later: int) -> Iterator[list[Step]]:
+def _blocks(
+    steps: Iterable[Step], while_tuning: int, later: int, progress: Progress
+) -> Iterator[list[Step]]:
     for _, phase in itertools.groupby(steps, lambda step: step.noisy):
         block: list[Step] = []
         for step in phase:
             block.append(step)
             longest = while_tuning if step.burning_in else later
-            if step.keep or step.ends_cycle or len(block) == longest:
+            if step.keep or step.ends_cycle or len(block) >= min(longest, progress.most_steps):
                 yield block
                 block = []
         if block:

@@ -1,8 +1,8 @@
 """The public face of SG-MCMC."""
 
 from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -12,11 +12,12 @@ from bnnkit.files import PathLike
 from bnnkit.gradients.joint import JointGradient
 from bnnkit.mcmc import defaults
 from bnnkit.mcmc.chains import Chains
+from bnnkit.mcmc.rounds import TUNED, Goal, Rounds, follow_up
 from bnnkit.mcmc.samplers.base import Plan, Sampler
 from bnnkit.mcmc.samplers.langevin import Langevin
 from bnnkit.mcmc.target import Target
 from bnnkit.model import BNN
-from bnnkit.posterior.samples import Samples
+from bnnkit.posterior.samples import Origin, Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
 from bnnkit.run.context import BatchSize, Compile, Options, Precision, Run
 from bnnkit.run.driver import drive
@@ -34,6 +35,8 @@ def sgmcmc(
     temperature: float = 1.0,
     schedule: Schedule | None = None,
     cycles: int | None = None,
+    until: Literal["converged"] | None = None,
+    max_time: float | None = None,
     lr: float | None = None,
     momentum: float | None = None,
     mass: Mapping[str, float] | float | None = None,
@@ -60,6 +63,10 @@ def sgmcmc(
         sampler: "auto", "langevin", or a `Sampler` class of your own.
         schedule: `bk.schedules.Cyclical` or `Constant`.
         cycles: Replaces the schedule's number of cycles, and keeps its burn-in.
+        until: "converged" runs longer or tunes again, as its diagnostics suggest, until they pass
+            or show that they will not. `samples.settings["stopped"]` says which.
+        max_time: Seconds. The schedule is fitted to them or, if you gave one, cut short. With a
+            checkpoint, the time of earlier calls counts.
         lr: The largest step, in the units of SGD on the mean loss per row.
         momentum: The share of the momentum that survives a step. 0 is SGLD.
         mass: The preconditioner, as {site name: mass} or one number. It divides lr.
@@ -92,18 +99,32 @@ def sgmcmc(
     if not (isinstance(sampler, type) and issubclass(sampler, Sampler)):
         check_choice("sampler", sampler, ("auto", "langevin"))
     kind = Langevin if isinstance(sampler, str) else sampler
+    goal = Goal.checked(until, max_time, chains)
+    tuning = {"lr": lr, "momentum": momentum, "mass": mass, "refresh": refresh}
+    is_given = {"schedule": schedule, "cycles": cycles, "metropolis": metropolis}
+    is_given |= {"chains": chains != 4, "temperature": temperature != 1}
+    is_given |= {"sampler": isinstance(sampler, str) and sampler != "auto"}
+    is_given |= {"batch_size": batch_size != "auto", "precision": precision != "fp32"}
+    checkpoint, lineage = follow_up(checkpoint, init)
     batch_size = None if metropolis and batch_size == "auto" else batch_size
     shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
     bnn = with_names_of(bnn, init)
     with drive("sgmcmc", bnn, data, shared, all_rows_up_to=defaults.ALL_ROWS_UP_TO) as driver:
-        run, chosen = driver.run, driver.checkpoint.default
-        per_epoch = run.batches.per_epoch
-        schedule = driver.schedule(schedule, defaults.default_schedule(run), cycles)
-        total = schedule.total_epochs * per_epoch
-        if momentum is None:
-            momentum = chosen("momentum", defaults.default_momentum(schedule, per_epoch))
-        refresh = refresh or chosen("refresh", defaults.default_refresh(run.layout.size, momentum))
-        plan = Plan(schedule, temperature, momentum, refresh, lr, _masses(run, mass), metropolis)
+        run, default = driver.run, defaults.default_schedule(driver.run)
+        per_epoch, first = run.batches.per_epoch, driver.schedule(schedule, default, cycles)
+
+        def plan_of(schedule: Schedule, tuning: dict[str, Any]) -> Plan:
+            lr, momentum, mass, refresh = (tuning[name] for name in TUNED)
+            if momentum is None:
+                momentum = defaults.default_momentum(schedule, per_epoch)
+            refresh = refresh or defaults.default_refresh(run.layout.size, momentum)
+            return Plan(
+                schedule, temperature, momentum, refresh, lr, _masses(run, mass), metropolis
+            )
+
+        plan = plan_of(first, tuning)
+        left_out = [name for name in ("momentum", "refresh") if tuning[name] is None]
+        plan = replace(plan, **{n: driver.checkpoint.default(n, vars(plan)[n]) for n in left_out})
         position = starting_points(run, init, chains)
         if isinstance(init, str):
             fit_noise(run, position)
@@ -113,13 +134,20 @@ def sgmcmc(
         driver.begin(
             options | ({} if kind is Langevin else {"sampler": name}), position, sampler=name
         )
-        gradient = JointGradient(run, position, steps=total)
-        runner = Chains(kind(Target(run, position, gradient, temperature), plan))
-        driver.track(runner.store, gradient.likelihood.describe)
-        result = partial(runner.samples, driver.whole.bnn)
-        samples = driver.complete(
-            f"Sampling {chains} chains", runner.total_steps, runner.advance, result
-        )
+        gradient = JointGradient(run, position, steps=first.total_epochs * per_epoch)
+        target = Target(run, position, gradient, temperature)
+
+        def build(schedule: Schedule, tuning: dict[str, Any], number: int) -> Chains:
+            own = plan_of(schedule, tuning) if number else replace(plan, schedule=schedule)
+            chains = Chains(kind(target, own))
+            driver.track(chains.store, gradient.likelihood.describe)
+            return chains
+
+        given = [name for name, value in is_given.items() if value]
+        origin = Origin(given, default.epochs, default.draws, 0.0, *lineage)
+        rounds = Rounds(driver, build, first, tuning, goal, origin)
+        title = f"Sampling {chains} chains"
+        samples = driver.complete(title, rounds.chains.total_steps, rounds.work, rounds.result)
         if not samples.interrupted:
             warn_of_unscaled_targets(run, run.weights_at(position)[0])
         return samples

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -35,6 +35,11 @@ class LawMixture(Mixture):
         self.law = law
         self.arguments = list(arguments)
         self.dtype = dtype  # that the law works in
+
+    def of_draws(self, kept: Tensor) -> Self:
+        part = super().of_draws(kept)
+        part.arguments = [argument[kept] for argument in self.arguments]
+        return part
 
     def quantile(self, p: float, *, upper: bool = False) -> Tensor:
         p = 1 - p if upper else p

@@ -1,8 +1,10 @@
 """An equal mixture per predicted value: moments, quantiles, density and CRPS."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -26,6 +28,12 @@ class Mixture(ABC):
         self.draws = draws
         self.noise = noise.expand_as(draws)
         self.shape = tuple(draws.shape[1:])
+
+    def of_draws(self, kept: Tensor) -> Self:
+        """The mixture of some of the draws."""
+        part = copy.copy(self)
+        part.draws, part.noise = self.draws[kept], self.noise[kept]
+        return part
 
     def mean(self) -> Tensor:
         return self._per_value(lambda mu, sd: mu.mean(0))

@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from scipy import stats
 from torch import Tensor
 
 from bnnkit.checks import listed
 from bnnkit.data.arrays import as_tensor, check_finite
 from bnnkit.data.labels import real_targets
-from bnnkit.plots.style import BLUE, GREY, PALETTE, RED, axes, legend, literal
+from bnnkit.plots.style import BLUE, GREY, LIGHT_GREY, PALETTE, RED, axes, legend, literal
 from bnnkit.posterior.prediction import Prediction, RegressionPrediction
 
 _MOST_VECTOR_POINTS = 2000  # More are drawn as pixels, to keep SVG and PDF files small.
+_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+_BAND: dict[str, Any] = {"color": LIGHT_GREY, "linewidth": 0}
 
 
 def predicted_vs_observed(
@@ -33,8 +36,7 @@ def predicted_vs_observed(
         >>> bk.plots.predicted_vs_observed(samples.predict(x_test), y_test)
     """
     columns, name = pick_target(prediction, target)
-    targets, weights = prediction.targets(y)
-    known = slice(None) if weights is None else _values(weights, columns) > 0
+    targets, known = _known(prediction, y, columns)
     observed, mean, low, high = (
         _values(t, columns)[known] for t in (targets, prediction.mean, *prediction.interval(level))
     )
@@ -55,6 +57,47 @@ def predicted_vs_observed(
         ax.scatter(observed[rows], mean[rows], 14 * fade, label=label, **style)
     ax.set(xlabel=f"Observed {name}".strip(), ylabel=f"Predicted {name}".strip())
     legend(ax, "upper left", markerscale=fade**-0.5)
+    return ax
+
+
+def residuals(
+    prediction: Prediction, y: object, *, target: Any = None, ax: Axes | None = None
+) -> Axes:
+    """Observed minus predicted values, in predictive sds, against the predicted values.
+
+    Examples:
+        >>> bk.plots.residuals(samples.predict(x_test), y_test)
+    """
+    columns, name = pick_target(prediction, target)
+    targets, known = _known(prediction, y, columns)
+    tensors = targets, prediction.mean, prediction.std
+    observed, mean, std = (_values(tensor, columns)[known] for tensor in tensors)
+    ax = axes(ax)
+    ax.axhspan(-2, 2, color=LIGHT_GREY, alpha=0.6, linewidth=0)
+    ax.axhline(0, color=GREY, linewidth=0.9)
+    size, is_large = np.clip(120 / np.sqrt(len(mean)), 3, 14), len(mean) > _MOST_VECTOR_POINTS
+    ax.scatter(mean, (observed - mean) / std, size, color=BLUE, linewidths=0, rasterized=is_large)
+    ax.set(xlabel=f"Predicted {name}".strip(), ylabel="Residual / predictive sd")
+    return ax
+
+
+def coverage(
+    prediction: Prediction, y: object, *, target: Any = None, ax: Axes | None = None
+) -> Axes:
+    """The share of values inside the central interval of each level. The band is 95% of chance.
+
+    Examples:
+        >>> bk.plots.coverage(samples.predict(x_test), y_test)
+    """
+    columns, _ = pick_target(prediction, target)
+    targets, known = _known(prediction, y, columns)
+    covered = [_values(prediction.mixture.covers(targets, level), columns) for level in _LEVELS]
+    count, levels = len(covered[0][known]), np.linspace(0, 1, 101)
+    ax = axes(ax)
+    ax.fill_between(levels, *np.divide(stats.binom.interval(0.95, count, levels), count), **_BAND)
+    ax.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=0.9)
+    ax.plot(_LEVELS, [each[known].mean() for each in covered], "o-", color=BLUE, ms=4, lw=1.2)
+    ax.set(xlabel="Level of the interval", ylabel="Share covered", xlim=(0, 1.01), ylim=(0, 1.02))
     return ax
 
 
@@ -120,6 +163,12 @@ def along_input(prediction: Prediction, x: object, columns: Sequence[int]) -> np
     if len(position) != len(prediction):
         raise ValueError(f"x has {len(position)} rows and the prediction has {len(prediction)}.")
     return position
+
+
+def _known(prediction: Prediction, y: object, columns: Sequence[int]) -> tuple[Tensor, Any]:
+    """The targets, and which of their `_values` are not missing."""
+    targets, weights = prediction.targets(y)
+    return targets, slice(None) if weights is None else _values(weights, columns) > 0
 
 
 def _values(tensor: Tensor, columns: Sequence[int]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A posterior that is a set of stored draws."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -18,6 +19,25 @@ from bnnkit.posterior.over_draws import Draw, Lookup, Piece, over_draws
 from bnnkit.run.context import Run, start_run
 from bnnkit.run.trunk import past_trunk
 from bnnkit.schedules import Schedule, to_record
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a report needs to advise on the next `sgmcmc` call. The field names are stored keys.
+
+    Attributes:
+        given: The options that the call did not leave at their defaults.
+        default_epochs: Of a cycle, for this problem. `default_draws` likewise.
+        seconds: What the steps of `schedule` took, if that is known.
+        follows: How many calls led up to this one, each the `init` of the next, with `checkpoint`.
+    """
+
+    given: list[str]
+    default_epochs: int
+    default_draws: int
+    seconds: float | None = None
+    checkpoint: str | None = None
+    follows: int = 0
 
 
 class Samples(Posterior):
@@ -39,6 +59,7 @@ class Samples(Posterior):
 
     kind = "samples"
     schedule: Schedule | None = None
+    origin: Origin | None = None
 
     def __init__(self, bnn: BNN, weights: Mapping[str, Any], *, data: Any = None) -> None:
         self._hold(*_checked(bnn, weights), "an outside sampler", {})
@@ -135,7 +156,8 @@ class Samples(Posterior):
 
     def describe(self) -> list[str]:
         counts = f"{_counted(self.chains, 'chain')} of {_counted(self.draws, 'draw')}"
-        return [counts, *super().describe()]
+        stopped = [f"stopped: {self.settings['stopped']}"] if "stopped" in self.settings else []
+        return [counts, *stopped, *super().describe()]
 
     @classmethod
     def restore(cls, bnn: BNN, tensors: dict[str, Tensor], header: dict[str, Any]) -> Self:
@@ -158,10 +180,9 @@ class Samples(Posterior):
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = nest("weights", self.weights) | nest("stats", self.stats)
         tensors |= nest("statistics", self.statistics)
-        return tensors, {
-            "draws_per_cycle": self.draws_per_cycle,
-            "schedule": to_record(self.schedule),
-        }
+        state = {"draws_per_cycle": self.draws_per_cycle, "schedule": to_record(self.schedule)}
+        origin = self.origin and asdict(replace(self.origin, checkpoint=None))
+        return tensors, state | {"origin": origin}
 
     def _hold(
         self, bnn: BNN, weights: Mapping[str, Tensor], method: str, settings: Mapping[str, Any]

@@ -13,7 +13,7 @@ from bnnkit.diagnostics.mixing import GLOBALS
 from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.plots.classification import reliability
 from bnnkit.plots.convergence import cycle_profile, elbo, ess, ranks, rhat, temperatures, traces
-from bnnkit.plots.regression import predicted_vs_observed
+from bnnkit.plots.regression import coverage, predicted_vs_observed, residuals
 from bnnkit.posterior.prediction import Prediction
 
 _WIDTH = 4.6  # inches; two figures fill a line of the page
@@ -28,6 +28,7 @@ class Scored(NamedTuple):
     prediction: Prediction
     y: Any
     metrics: dict[str, float]
+    errors: dict[str, float]
 
 
 class Picture(NamedTuple):
@@ -99,3 +100,7 @@ def _plans(diagnostics: Diagnostics, scored: Scored | None) -> Iterator[_Plan]:
         else:
             plot = partial(predicted_vs_observed, scored.prediction, scored.y)
             yield _Plan("prediction", "Predicted against observed values", plot, 3.8)
+            plot = partial(residuals, scored.prediction, scored.y)
+            yield _Plan("residuals", "Residuals against predicted values", plot, 3)
+            plot = partial(coverage, scored.prediction, scored.y)
+            yield _Plan("residuals", "Coverage at each level", plot, 3)

@@ -1,6 +1,7 @@
 """The verdict on a fit with its evidence, as text, a page or JSON."""
 
 import textwrap
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -10,27 +11,39 @@ import pandas as pd
 from torch.utils.data import DataLoader, Dataset
 
 from bnnkit.data import held_out
+from bnnkit.diagnostics.advice import NextStep, next_step
 from bnnkit.diagnostics.assess import assess, check_finite_draws
 from bnnkit.diagnostics.mixing import COLUMNS
+from bnnkit.diagnostics.monte_carlo import monte_carlo_error
 from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.evaluation import evaluate
 from bnnkit.files import PathLike, write_atomically
 from bnnkit.posterior.base import Posterior
+from bnnkit.posterior.prediction import Prediction
+from bnnkit.posterior.samples import Samples
 from bnnkit.report.contents import collect, to_json
 from bnnkit.report.figures import Scored, draw_figures
+from bnnkit.report.overview import overview
 from bnnkit.report.page import framed, render
 
 
 class Report:
     """What `diagnose` found. A notebook shows it as a page.
 
-    `verdict` is "converged", "not converged" or "not assessed", `reasons` says why and what to
-    change, and `warnings` lists doubts that leave the verdict as it is. `summary` is a table of
-    R-hat and ESS per quantity, and `metrics` holds the scores of `evaluate`.
+    Attributes:
+        verdict: "converged", "not converged" or "not assessed".
+        reasons: Why, and what to change.
+        warnings: Doubts that leave the verdict as it is.
+        next_step: Options for the next `bk.sgmcmc` call. None if none is needed, or would help.
+        metrics: The scores of `evaluate`.
+        monte_carlo_error: The sd of each score over reruns and, under "prediction", that of the
+            predictions as a share of the predictive sd. It is empty without several chains.
 
     Examples:
         >>> report = bk.diagnose(samples, (x_test, y_test))
-        >>> report.verdict, report.metrics["nll"]
+        >>> report.verdict, report.metrics["nll"], report.monte_carlo_error["nll"]
+        >>> if report.next_step:
+        ...     samples = bk.sgmcmc(bnn, (x, y), **report.next_step)
     """
 
     def __init__(
@@ -41,8 +54,14 @@ class Report:
         self.reasons: list[str] = diagnostics.reasons
         self.warnings: list[str] = diagnostics.warnings
         self.metrics: dict[str, float] = {} if scored is None else dict(scored.metrics)
+        self.monte_carlo_error: dict[str, float] = {} if scored is None else dict(scored.errors)
+        step = NextStep()
+        if isinstance(posterior, Samples):
+            step = next_step(posterior, diagnostics, None if scored is None else scored.prediction)
+        self.next_step: dict[str, Any] | None = step.options
         self._scored = scored
         self._contents = collect(posterior, diagnostics, scored)
+        self._contents |= overview(posterior, self.verdict, step, self.monte_carlo_error)
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -71,16 +90,25 @@ class Report:
         return framed(self._page, "bnnkit report")
 
     def __str__(self) -> str:
-        points = [*self.reasons, *(f"Warning: {text}" for text in self.warnings)]
+        def filled(text: str, first: str = "") -> str:
+            indents = {"initial_indent": first, "subsequent_indent": "  "}
+            return textwrap.fill(text, 100, break_on_hyphens=False, **indents)
+
+        contents = self._contents
         lines = [f"Verdict: {self.verdict}"]
-        lines += [
-            textwrap.fill(
-                p, 100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
-            )
-            for p in points
-        ]
+        if self.verdict != "converged":
+            lines.append(filled(contents["meaning"]))
+        if contents["advice"]:
+            lines.append(filled(f"Next step: {contents['advice']}"))
+        if contents["next_call"]:
+            lines.append(f"    {contents['next_call']}")
+        points = [*self.reasons, *(f"Warning: {text}" for text in self.warnings)]
+        lines += [filled(point, "- ") for point in points]
         if self.metrics:
             lines.append("Metrics: " + ", ".join(f"{k} {v:.4g}" for k, v in self.metrics.items()))
+        if self.monte_carlo_error:
+            errors = ", ".join(f"{k} {self.monte_carlo_error[k]:.2g}" for k in self.metrics)
+            lines.append(filled(f"Monte-Carlo error: {errors}. {contents['rerun']}"))
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -107,9 +135,17 @@ def diagnose(posterior: Posterior, data: Any, ood: Any = None) -> Report:
         return Report(posterior, failure, None)
     # A fixed seed, so that a posterior that draws afresh gives the same report each time.
     prediction = posterior.predict(x, seed=0)
-    ood_prediction = None if ood is None else posterior.predict(ood_inputs(ood), seed=0)
-    scored = Scored(prediction, y, evaluate(prediction, y, ood=ood_prediction))
-    return Report(posterior, assess(posterior, prediction, (x, y)), scored)
+    others = [] if ood is None else [posterior.predict(ood_inputs(ood), seed=0)]
+
+    def score(prediction: Prediction, ood: Prediction | None = None) -> dict[str, float]:
+        return evaluate(prediction, y, ood=ood)
+
+    metrics, errors = score(prediction, *others), {}
+    if isinstance(posterior, Samples):
+        with warnings.catch_warnings(action="ignore"):  # They were given once, just now.
+            errors = monte_carlo_error(posterior, score, prediction, *others)
+    found = assess(posterior, prediction, (x, y))
+    return Report(posterior, found, Scored(prediction, y, metrics, errors))
 
 
 def ood_inputs(ood: Any) -> Any:

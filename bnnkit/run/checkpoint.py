@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from bnnkit.errors import warn
@@ -72,6 +73,11 @@ class Checkpoint:
         self._own.defaults.append(name)
         return chosen
 
+    def peek(self, part: str) -> Any:
+        """A stored part that holds no tensor, before `resume`. None if there is none."""
+        record = self._header["state"]["parts"].get(part) if self._header else None
+        return decode(record, {}, torch.device("cpu"))
+
     def begin(self, run: Run, options: Mapping[str, Any], start: Tensor | None) -> None:
         """Refuse the checkpoint of another run, and a path that cannot be written."""
         self._run, own = run, self._own
@@ -120,6 +126,12 @@ class Checkpoint:
             wait = min(_SECONDS_AT_A_MILESTONE, _WRITES_AT_A_MILESTONE * write)
         if unsaved >= wait:
             self._write(is_finished=False)
+
+    def drop_results(self) -> None:
+        """After `track` was given new ones."""
+        if self._files is not None:
+            with self._files.without_parts():
+                self._write(is_finished=False)
 
     def finish(self) -> None:
         if self._has_moved:

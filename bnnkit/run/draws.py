@@ -15,13 +15,7 @@ class DrawStore:
 
     def __init__(self, run: Run, chains: int, draws: int) -> None:
         self._run = run
-        self._flat = allocate(
-            (chains, draws, run.layout.size),
-            run.bnn.dtype,
-            run.bnn.device,
-            f"{chains * draws:,} draws of {run.layout.size:,} weights",
-            "Keep fewer draws or chains, or make fewer weights random.",
-        )
+        self._flat = self._allocate(chains, draws)
         self._padded = [name for name, s in run.bnn.sites.items() if s.padding_row is not None]
         self._statistics: dict[str, Tensor] = {}
         self.count = 0
@@ -37,6 +31,12 @@ class DrawStore:
             for chain, weights in enumerate(position):
                 self._keep_statistics(chain, run.statistics(run.layout.views(weights)))
         self.count += 1
+
+    def grow(self, draws: int) -> None:
+        """Make room for `draws` in all."""
+        kept = self.since(0)
+        self._flat, self._statistics, self.count = self._allocate(len(self._flat), draws), {}, 0
+        self.put_back(kept)
 
     def weights(self) -> dict[str, Tensor]:
         """{name: [chains, draws, ...]}."""
@@ -62,6 +62,12 @@ class DrawStore:
                 }
                 self._keep_statistics(chain, own)
             self.count += 1
+
+    def _allocate(self, chains: int, draws: int) -> Tensor:
+        bnn, size = self._run.bnn, self._run.layout.size
+        what = f"{chains * draws:,} draws of {size:,} weights"
+        fix = "Keep fewer draws or chains, or make fewer weights random."
+        return allocate((chains, draws, size), bnn.dtype, bnn.device, what, fix)
 
     def _keep_statistics(self, chain: int, statistics: dict[str, Tensor]) -> None:
         for name, value in statistics.items():

@@ -1,6 +1,7 @@
 """The life of a run, which `sgmcmc`, `svi`, `train` and `swag` share."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -27,24 +28,31 @@ def drive(
     method: str, bnn: BNN, data: Any, options: Options, mode: Mode = "sample", **batching: int
 ) -> Iterator["Driver"]:
     """Start a run. A method then calls `schedule`, `begin`, `track` and `complete`."""
-    checkpoint = Checkpoint(options.checkpoint, method)
+    began, checkpoint = time.monotonic(), Checkpoint(options.checkpoint, method)
     options = replace(options, seed=checkpoint.seed if options.seed is None else options.seed)
     with start_run(bnn, data, **vars(options), **batching) as whole:
-        yield Driver(whole, checkpoint, mode, options.progress)
+        yield Driver(whole, checkpoint, mode, options.progress, began)
 
 
 class Driver:
     """`whole` is the run on the user's model, which a result must hold."""
 
-    def __init__(self, whole: Run, checkpoint: Checkpoint, mode: Mode, shows_bar: bool) -> None:
+    def __init__(
+        self, whole: Run, checkpoint: Checkpoint, mode: Mode, shows_bar: bool, began: float
+    ) -> None:
         self.whole, self.checkpoint = whole, checkpoint
         self.track = checkpoint.track
-        self._mode, self._shows_bar = mode, shows_bar
+        self._mode, self._shows_bar, self._began = mode, shows_bar, began
 
     @cached_property
     def run(self) -> Run:
         """What the steps work on: `whole`, or its head on the features of a fixed trunk."""
         return past_trunk(self.whole, self._mode)
+
+    @property
+    def seconds(self) -> float:
+        """Since this call began."""
+        return time.monotonic() - self._began
 
     def schedule(self, given: Schedule | None, default: Cyclical, cycles: int | None) -> Schedule:
         """A burn-in that was left out is the stored one, not a share of the new length."""
@@ -69,6 +77,10 @@ class Driver:
         start = None if options["init"] == "fresh" else position
         self.checkpoint.begin(self.whole, self._options | unlisted, start)
 
+    def settings(self) -> dict[str, Any]:
+        own = {k: repr(v) if isinstance(v, Schedule) else v for k, v in self._options.items()}
+        return own | {"gradient": self.checkpoint.gradient_path()} | self.whole.settings
+
     def complete(
         self,
         title: str,
@@ -82,15 +94,14 @@ class Driver:
         """
 
         def so_far(**marks: Any) -> Result | None:
-            own = {k: repr(v) if isinstance(v, Schedule) else v for k, v in self._options.items()}
-            path = {"gradient": self.checkpoint.gradient_path()}
-            if (found := result(own | path | self.whole.settings | marks)) is not None:
+            found = result(self.settings() | marks)
+            if found is not None and getattr(found, "schedule", None) is None:
                 found.schedule = self._options.get("schedule")
             return found
 
         try:
             with progress_bar(steps, title, self._shows_bar) as bar:
-                work(Progress(self.checkpoint, bar))
+                work(Progress(self.checkpoint, bar, self._began))
             self.checkpoint.finish()
         except KeyboardInterrupt:
             if (partial := so_far(interrupted=True)) is None:

@@ -1,27 +1,85 @@
 """A progress bar for terminals and notebooks, and what a loop reports its steps to."""
 
+import math
+import statistics
 import sys
+import time
+from collections import deque
+from dataclasses import dataclass, field
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from bnnkit.run.checkpoint import Checkpoint
 
+_TIMED_BLOCKS = 15
+_BLOCK_SECONDS = 0.25  # at most, when a pause is due
+_UNITS = [(2 * 86_400, 86_400, "days"), (2 * 3600, 3600, "hours"), (100, 60, "minutes")]
+
+
+class Paused(Exception):
+    """The time of `pause_after` is up. The state is whole, so the loop can be entered again."""
+
+
+@dataclass
+class Timing:
+    seconds: float = 0.0  # of all calls, up to the last steps
+    per_step: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED_BLOCKS))
+
 
 class Progress:
-    """All that a loop sees of the driver. It first names its state, by `resume(**parts)`."""
+    """All that a loop sees of the driver. `began` is when the call did, by `time.monotonic`."""
 
-    def __init__(self, checkpoint: Checkpoint, bar: Any) -> None:
+    def __init__(self, checkpoint: Checkpoint, bar: Any, began: float) -> None:
         self._checkpoint, self._bar = checkpoint, bar
-        self.resume = checkpoint.resume
+        self._timing, self._pause_at = Timing(), math.inf
+        self.most_steps = math.inf  # between two reports, so that a pause comes on time
+        self._parts: dict[str, Any] = {"timing": self._timing}
+        self._began = began - (checkpoint.peek("timing") or {}).get("seconds", 0.0)
 
-    def start_at(self, done: int) -> None:
+    @property
+    def seconds(self) -> float:
+        """Since the call began, with those of earlier calls on the same checkpoint."""
+        return time.monotonic() - self._began
+
+    @property
+    def seconds_per_step(self) -> float:
+        return statistics.median(self._timing.per_step or [0.0])
+
+    def resume(self, **parts: Any) -> None:
+        """Name the loop's state. The first time, it is put back as the checkpoint has it."""
+        self._parts |= parts
+        self._checkpoint.resume(**self._parts)
+
+    def start_at(self, done: int, total: int | None = None) -> None:
+        self._bar.total = total or self._bar.total
         start_at(self._bar, done)
+        self._stepped_at = time.monotonic()
+
+    def pause_after(self, seconds: float) -> None:
+        self._pause_at = time.monotonic() + seconds
+        self.most_steps = math.inf if seconds == math.inf else 1
+        if seconds <= 0:
+            raise Paused
 
     def stepped(self, steps: int, is_milestone: bool) -> None:
         """Call it where the state is whole. A milestone is a cycle's end or a draw."""
+        self._timing.seconds = self.seconds
+        self._timing.per_step.append((time.monotonic() - self._stepped_at) / steps)
         self._checkpoint.offer(is_milestone)
         self._bar.update(steps)
+        self._stepped_at = time.monotonic()
+        if self._pause_at < math.inf:
+            self.most_steps = _BLOCK_SECONDS / max(self.seconds_per_step, 1e-9)
+        if self._stepped_at >= self._pause_at:
+            raise Paused
+
+
+def duration(seconds: float) -> str:
+    for least, size, unit in _UNITS:
+        if seconds >= least:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(1, round(seconds))} s"
 
 
 def progress_bar(total: int, description: str, enabled: bool, unit: str = "step") -> Any:

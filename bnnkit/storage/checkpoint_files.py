@@ -96,6 +96,14 @@ class CheckpointFiles:
             ) from error
 
     @contextmanager
+    def without_parts(self) -> Iterator[None]:
+        """Forget the parts, and delete them once the block has written a file that lists none."""
+        count, self._parts, self._in_parts = len(self._parts), [], 0
+        yield
+        for number in range(count):
+            self._part(number).unlink(missing_ok=True)
+
+    @contextmanager
     def _refusing(self) -> Iterator[None]:
         try:
             yield

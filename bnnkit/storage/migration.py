@@ -69,6 +69,14 @@ def schedule_record(header: dict[str, Any]) -> dict[str, Any] | None:
     return {"type": call.func.id} | {each.arg: each.value.value for each in call.keywords}
 
 
+def origin_record(header: dict[str, Any]) -> dict[str, Any] | None:
+    """Of saved draws. Version 1 did not say which options were given, so any may have been."""
+    if "origin" in header["state"] or header["method"] != "SG-MCMC":
+        return header["state"].get("origin")
+    given = ["chains", "temperature", "metropolis", "batch_size", "lr", "mass", "momentum"]
+    return {"given": given, "default_epochs": 1, "default_draws": 1}
+
+
 def _renamed(state: Any) -> Any:
     if not isinstance(state, dict):
         return state

@@ -54,7 +54,7 @@ def swag(bnn=None, **options):
 def assert_same(found, expected):
     """Bit for bit, in all that `save` would write."""
     torch.testing.assert_close(found._state()[0], expected._state()[0], rtol=0, atol=0)
-    assert found.settings == expected.settings
+    assert found.settings == expected.settings, (found.settings, expected.settings)
 
 
 class Counter:

@@ -49,7 +49,8 @@ def test_it_keeps_what_it_had_and_finishes(stage, path):
         assert draws.shape == released.weights[name].shape
         assert draws.isfinite().all()
         assert torch.equal(draws[:, :count], released.weights[name][:, :count])
-    assert bk.diagnose(found, data()).verdict != "converged"  # too short
+    if "finished" in stage.split("."):  # Neither knows its speed.
+        assert all("schedule" in bk.diagnose(each, data()).next_step for each in (found, released))
 
 
 @pytest.mark.parametrize("name", ["sgmcmc", "svi", "default"])

@@ -135,10 +135,10 @@ def test_chains_that_agree_but_have_no_time_to_cool(monkeypatch):
     assert diagnose(sample(bnn, schedule=Cyclical(30, 1500), **options)).verdict == "converged"
 
 
-def test_one_chain_in_a_poor_mode():
-    """One tanh unit can fit either of two steps in the data, and one of them is far higher."""
+def two_modes(second=2):
+    """One tanh unit can fit either of two steps in the data, of the heights 3 and `second`."""
     x = torch.linspace(-3, 3, 100)[:, None]
-    y = (3 * (4 * (x + 1.5)).tanh() - 2 * (4 * (x - 1.5)).tanh())[:, 0]
+    y = (3 * (4 * (x + 1.5)).tanh() - second * (4 * (x - 1.5)).tanh())[:, 0]
     net = nn.Sequential(nn.Linear(1, 1), nn.Tanh(), nn.Linear(1, 1))
     bnn = bk.lift(net, bk.priors.Gaussian(3.0), bk.likelihoods.Gaussian(std=0.5))
     good, poor = [4.0, 6.0, 2.5, 1.5], [4.0, -6.0, -1.0, 2.0]
@@ -146,7 +146,12 @@ def test_one_chain_in_a_poor_mode():
     weights = {
         n: w.view(4, 1, *s.shape) for (n, s), w in zip(bnn.sites.items(), starts, strict=True)
     }
-    report = diagnose(sample(bnn, (x, y), init=bk.Samples(bnn, weights)), (x, y))
+    return bnn, (x, y), bk.Samples(bnn, weights)
+
+
+def test_one_chain_in_a_poor_mode():
+    bnn, data, init = two_modes()
+    report = diagnose(sample(bnn, data, init=init), data)
     assert_blames(report, "Chain 2 (counting from 0) is in a poor mode", "init=")
 
 

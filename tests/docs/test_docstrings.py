@@ -7,7 +7,13 @@ import pytest
 
 import bnnkit as bk
 
-REGRESSIONS = ("bands", "predicted_vs_observed", "regression.Gaussian")
+REGRESSIONS = (
+    "bands",
+    "plots.coverage",
+    "residuals",
+    "predicted_vs_observed",
+    "regression.Gaussian",
+)
 
 
 def public():

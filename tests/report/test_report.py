@@ -66,10 +66,10 @@ def test_the_page_is_complete_self_contained_and_leaves_matplotlib_alone(report,
     assert (dict(matplotlib.rcParams), plt.get_fignums()) == before
     order = [
         "Converged",
+        "Predictions",
         "R-hat and",
         "Traces and ranks",
         "Temperatures",
-        "Predictions",
         "Model and priors",
         "Settings",
     ]
