@@ -194,10 +194,11 @@ class BNN(PyroModule):
         scales = scale_sites(self.sites)
         if not scales:
             return self
-        warn(
-            f"{method} cannot infer the scales of a hierarchical prior, so it uses the base prior. "
-            "Lift with that, or use bk.sgmcmc or a mean-field or low-rank guide."
-        )
+        if any(site.scales and site.prior.warns_if_fixed for site in self.sites.values()):
+            warn(
+                f"{method} cannot infer the scales of a hierarchical prior, so it uses the base "
+                "prior. Lift with that, or use bk.sgmcmc or a mean-field or low-rank guide."
+            )
         kept = {name: s.without_scales() for name, s in self.sites.items() if name not in scales}
         return BNN(self.network, kept, self.likelihood, self.schema)
 

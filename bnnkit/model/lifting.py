@@ -14,7 +14,7 @@ from bnnkit.data.arrays import check_finite
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.model.bnn import BNN, Schema
-from bnnkit.model.layers import last_width, role_of
+from bnnkit.model.layers import is_first_dense, last_width, role_of
 from bnnkit.model.network import Network, copy_of
 from bnnkit.model.scales import scale_sites
 from bnnkit.model.site import Site
@@ -89,7 +89,8 @@ def assemble(module: nn.Module, sites: dict[str, Site], likelihood: Likelihood) 
 def site_of(net: nn.Module, name: str, prior: Prior) -> Site:
     path, _, attribute = name.rpartition(".")
     tensor = net.get_parameter(name).detach()
-    role = role_of(net.get_submodule(path), attribute, tensor)
+    role = role_of(net.get_submodule(path), attribute, tensor, prior.center == "zero")
+    role = role._replace(is_first=is_first_dense(net, name))
     loc = tensor.clone() if prior.center == "net" else tensor.new_tensor(role.centre)
     std = prior.spread(role.std)
     # A wide prior would start a deep net with exploding activations, so He's scale is the cap.

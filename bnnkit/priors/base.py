@@ -19,14 +19,32 @@ LatentScales = dict[str, tuple["Prior", tuple[int, ...]]]
 
 
 class Role(NamedTuple):
-    """What the kind of a layer says about one of its tensors."""
+    """What the kind of a layer says about one of its tensors.
+
+    Attributes:
+        input_axis: The axis that runs over the layer's inputs. Biases and norm layers have none.
+        is_first: Whether it is the net's first matrix, and dense: it reads the columns of x.
+    """
 
     shape: tuple[int, ...]
     std: float = 1.0
     centre: float = 0.0
-    is_matrix: bool = False  # as against biases and norm scales, which start near their centre
+    input_axis: int | None = None
     kernel: tuple[int, ...] | None = None
     padding_row: int | None = None
+    is_first: bool = False
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.input_axis is not None
+
+    @property
+    def per_input(self) -> tuple[int, ...]:
+        """The shape of one value for each input. Empty if there are not several."""
+        if self.input_axis is None or self.shape[self.input_axis] == 1:
+            return ()
+        inputs, *rest = self.shape[self.input_axis :]
+        return (inputs, *[1] * len(rest))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +73,8 @@ class Prior(ABC):
 
     # Whether the density is a product over entries, so that tensors can be joined into one.
     independent: ClassVar[bool] = True
+    # Whether a method that cannot infer the latent scales warns that it leaves them out.
+    warns_if_fixed: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.std is not None:

@@ -107,3 +107,23 @@ class StudentT(Prior):
         return lambda out, deviation, alpha: out.addcdiv_(
             deviation, torch.addcmul(width, deviation, deviation), value=-alpha * (self.df + 1)
         )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Secant(Prior):
+    """Density sech(π z / 2) / 2. With std = π / 2 it is the law of the log of a half-Cauchy."""
+
+    std: float | None = None
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        return -torch.logaddexp(z * (math.pi / 2), z * (-math.pi / 2))
+
+    def sample(self, like: Tensor) -> Tensor:
+        uniform = torch.rand_like(like).clamp_(min=torch.finfo(like.dtype).eps) * (math.pi / 2)
+        return uniform.tan_().abs_().log_().mul_(2 / math.pi)
+
+    def scorer(self, std: Tensor) -> AddScore:
+        rate = math.pi / 2 / std
+        return lambda out, deviation, alpha: out.addcmul_(
+            (deviation * rate).tanh_(), rate, value=-alpha
+        )
