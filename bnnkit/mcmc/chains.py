@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnnkit.mcmc.adaptation.scales import ScaleUpdate
 from bnnkit.mcmc.recording import DrawRecords
 from bnnkit.mcmc.recovery import Recovery
 from bnnkit.mcmc.samplers.base import Block, Sampler
@@ -20,6 +21,7 @@ from bnnkit.schedules import Cyclical, Step, with_cycles
 from bnnkit.storage.state import undone
 
 _BLOCKS_PER_TUNING = 16
+_STEPS_PER_SCALE_UPDATE = 100
 _WORK_PER_BLOCK = 1e10  # rows × weights × steps between two looks at the chains: under a second
 
 
@@ -47,6 +49,9 @@ class Chains:
         if target.kernel is not None:
             work = self._run.batches.batch_size * position.numel()
             self._longest_block = min(2000, math.ceil(_WORK_PER_BLOCK / work))
+        self._update_scales = ScaleUpdate(self._run, target.temperature)
+        if self._update_scales:
+            self._longest_block = min(self._longest_block, _STEPS_PER_SCALE_UPDATE)
 
     @property
     def total_steps(self) -> int:
@@ -116,6 +121,9 @@ class Chains:
         steps = itertools.islice(steps, state.steps, None)
         for some in _blocks(steps, while_tuning, self._longest_block, progress):
             block, last = Block(some, state.windows or []), some[-1]
+            if self._is_scale_update_due(block):
+                state.sampler.before_jump()
+                self._update_scales(state.position)
             values = state.recovery.advance(block)
             state.sampler.adapt(block)
             if isinstance(self.schedule, Cyclical) and not last.burning_in:
@@ -123,6 +131,11 @@ class Chains:
             self._after(last)
             state.steps += len(some)
             progress.stepped(len(some), last.keep or last.ends_cycle)
+
+    def _is_scale_update_due(self, block: Block) -> bool:
+        """The update reads the spread of z, so the chains must be at their temperature."""
+        is_due = -self.state.steps % _STEPS_PER_SCALE_UPDATE < len(block.steps)
+        return is_due and bool(self._update_scales) and block.steps[0].noisy and not block.windows
 
     def _after(self, step: Step) -> None:
         state, per_cycle = self.state, self.schedule.draws_per_cycle

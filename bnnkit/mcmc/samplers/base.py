@@ -56,6 +56,9 @@ class Sampler(ABC):
     def adapt(self, block: Block) -> None:  # noqa: B027
         """Learn from a block that is done. Only while burning in may that change the moves."""
 
+    def before_jump(self) -> None:  # noqa: B027
+        """Another move is about to change the position. Finish with all that was computed at it."""
+
     def is_stable(self) -> Tensor:
         """False for each chain that has blown up, even if its numbers are still finite."""
         return self.target.position.new_ones(len(self.target.position)).bool()

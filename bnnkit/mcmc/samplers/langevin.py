@@ -119,6 +119,11 @@ class Langevin(Sampler):
         state.is_tuning_due = False
         state.tuner.forget()
 
+    def before_jump(self) -> None:
+        integrator = self.state.integrator
+        if integrator.state.pending_kick:
+            integrator.kick(self.target.gradient(next(integrator.state.batches))[1])
+
     def is_stable(self) -> Tensor:
         """With bounded gradients, as under tanh and a Laplace prior, a runaway stays finite."""
         return self.state.integrator.kinetic_energy() < self.state.energy_limit
