@@ -120,9 +120,9 @@ class Langevin(Sampler):
         state.tuner.forget()
 
     def before_jump(self) -> None:
-        integrator = self.state.integrator
-        if integrator.state.pending_kick:
-            integrator.kick(self.target.gradient(next(integrator.state.batches))[1])
+        if self.state.integrator.state.pending_kick:
+            batch = next(self.target.run.batches.endless(len(self.target.position)))
+            self.state.integrator.kick(self.target.gradient(batch)[1])
 
     def is_stable(self) -> Tensor:
         """With bounded gradients, as under tanh and a Laplace prior, a runaway stays finite."""
