@@ -134,7 +134,8 @@ class Chains:
 
     def _is_scale_update_due(self, block: Block) -> bool:
         """The update reads the spread of z, so the chains must be at their temperature."""
-        is_due = -self.state.steps % _STEPS_PER_SCALE_UPDATE < len(block.steps)
+        done = self.state.steps
+        is_due = done > 0 and -done % _STEPS_PER_SCALE_UPDATE < len(block.steps)
         return is_due and bool(self._update_scales) and block.steps[0].noisy and not block.windows
 
     def _after(self, step: Step) -> None:

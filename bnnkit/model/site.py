@@ -74,7 +74,7 @@ class Site:
         return self.loc + log_scale.exp() * (value - self.loc)
 
     def without_scales(self) -> "Site":
-        return replace(self, prior=self.density, scales=())
+        return replace(self, prior=self.density, scales=()) if self.scales else self
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Site":
         """In another dtype, or on another device."""

@@ -131,8 +131,9 @@ def _holding(net: nn.Module, stored: dict[str, Tensor], layers: dict[str, str]) 
 def _check_same_model(bnn: BNN, record: dict[str, Any]) -> None:
     stored = {name: ("prior", site["prior"]) for name, site in record["sites"].items()}
     stored["the likelihood"] = ("likelihood", record["likelihood"])
+    fixed = {name for name, site in record["sites"].items() if site.get("scales") == 0}
     own: dict[str, Any] = {
-        name: site.density if record["sites"].get(name, {}).get("scales") == 0 else site.prior
+        name: (site.without_scales() if name in fixed else site).prior
         for name, site in bnn.net_sites.items()
     }
     own["the likelihood"] = bnn.likelihood

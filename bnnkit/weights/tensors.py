@@ -72,9 +72,7 @@ class Parameter:
         if not self.role.is_matrix or (self.role.kernel is None and len(self.shape) != 2):
             return None
         filters = deviations.reshape(*deviations.shape[:3], -1)
-        is_embedding = isinstance(self.layer, nn.Embedding | nn.EmbeddingBag)
-        inputs_first = is_embedding or getattr(self.layer, "transposed", False)
-        return filters.swapaxes(1, 2) if inputs_first else filters
+        return filters.swapaxes(1, 2) if self.role.input_axis == 0 else filters
 
 
 def parameters_of(trained_nets: TrainedNets) -> dict[str, Parameter]:

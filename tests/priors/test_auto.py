@@ -13,6 +13,7 @@ from bnnkit.priors import Auto, Gaussian, Hierarchical, Horseshoe
 from bnnkit.priors.independent import Secant
 
 QUIET = {"seed": 0, "progress": False}
+SHORT = bk.schedules.Constant(1000)
 
 
 def scales_of(net, prior):
@@ -78,7 +79,7 @@ def laplace(bnn, data):
 @pytest.mark.parametrize(
     "method",
     [
-        lambda bnn, data: bk.svi(bk.guides.mean_field(bnn), data, chains=1, **QUIET),
+        lambda bnn, data: bk.svi(bk.guides.mean_field(bnn), data, schedule=SHORT, **QUIET),
         lambda bnn, data: bk.swag(bnn, data, epochs=300, **QUIET),
         laplace,
     ],
