@@ -90,7 +90,8 @@ def assess(posterior: Posterior, prediction: Prediction, data: object) -> Diagno
     temperatures = _temperatures(posterior, readings)
     further = [*_caveats(posterior, temperatures), *check_starts(posterior)]
     found = judge(mixing, temperatures, _advice(posterior), further)
-    return with_causes(found, measure_dynamics(posterior))
+    has_lr = posterior.schedule is None or posterior.settings.get("lr") is not None
+    return with_causes(found, measure_dynamics(posterior), has_lr)
 
 
 def _globals(samples: Samples, data: object) -> dict[str, Tensor]:

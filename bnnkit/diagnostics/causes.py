@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ _TUNE_LR = "leave lr out to have it tuned"
 _LONGER_CYCLES, _LARGER_BATCHES = "run more epochs per cycle", "use a larger batch_size"
 
 
-def with_causes(found: Diagnostics, dynamics: Dynamics | None) -> Diagnostics:
+def with_causes(found: Diagnostics, dynamics: Dynamics | None, has_lr: bool = True) -> Diagnostics:
     """Add the checks of a sampler's `dynamics` to what R-hat and the temperatures have `found`."""
     assert found.mixing is not None
     own: list[Finding] = []
@@ -44,7 +45,7 @@ def with_causes(found: Diagnostics, dynamics: Dynamics | None) -> Diagnostics:
     passed = [finding for finding in own if finding.status == Status.PASSED]
     findings = [*causes, *found.findings, *passed]
     # A report sends lr one way only. A named cause decides, and otherwise bias outranks slowness.
-    if wrong_noise:
+    if wrong_noise or not has_lr:
         findings = _without(findings, RAISE_LR, LOWER_LR)
     elif short_step:
         findings = _without(findings, LOWER_LR)
@@ -131,7 +132,7 @@ def _wrong_noise(
     dynamics: Dynamics, temperatures: Temperatures | None, gravity: Status
 ) -> Iterator[Finding]:
     """What is left where the momenta are off, and neither the step nor the cycles are at fault."""
-    if temperatures is None or (kinetic := temperatures.table.loc["kinetic", OVERALL])["ok"]:
+    if (kinetic := _kinetic(temperatures)) is None or kinetic["ok"]:
         return
     fault = f"The noise is at the wrong temperature: the momenta read {kinetic['ratio']:.2f} T"
     if dynamics.renewals < _FEWEST_RENEWALS:
@@ -147,11 +148,17 @@ def _wrong_noise(
 
 def _is_hot_for_another_reason(dynamics: Dynamics, temperatures: Temperatures | None) -> bool:
     """All momenta are about as hot, which is reported already, and lr is no more than tuned."""
-    if temperatures is None or (dynamics.headroom or 1.0) < 0.5:
+    if (kinetic := _kinetic(temperatures)) is None or (dynamics.headroom or 1.0) < 0.5:
         return False
-    kinetic = temperatures.table.loc["kinetic", OVERALL]
     least_heat = (dynamics.minibatch_temperature or 0.0) - (dynamics.minibatch_error or 0.0)
     return not kinetic["ok"] and least_heat <= kinetic["ratio"] * (1 + MINIBATCH_TOLERANCE)
+
+
+def _kinetic(temperatures: Temperatures | None) -> Any:
+    """The reading over all weights. None for a sampler without momenta."""
+    if temperatures is None or "kinetic" not in temperatures.kinds:
+        return None
+    return temperatures.table.loc["kinetic", OVERALL]
 
 
 def _check_settling(settling: Settling, gravity: Status) -> Finding:

@@ -65,6 +65,13 @@ def test_no_faults_together_give_conflicting_advice_or_none(advice):
             assert all(f.remedies or "no option mends" in f.fact for f in failures)
 
 
+def test_a_sampler_without_momenta_or_lr_is_told_of_neither():
+    mixing = unmixed().mixing
+    readings = measure_temperatures({"configurational": 1 + NOISE / 100}, {"weight": 100}, 1.0)
+    found = with_causes(judge(mixing, readings, _CYCLICAL), dynamics(heat=None), has_lr=False)
+    assert (found.verdict, directions(found)) == ("not converged", set())
+
+
 def test_the_remedies_that_are_left_read_as_a_sentence():
     assert unmixed().reasons[0].endswith(". Run more epochs per cycle, or raise lr.")
     heated = with_causes(unmixed(), dynamics(heat=3.0))
