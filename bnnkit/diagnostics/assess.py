@@ -11,6 +11,7 @@ from bnnkit.checks import listed
 from bnnkit.diagnostics.causes import with_causes
 from bnnkit.diagnostics.dynamics import RECORDS, measure_dynamics
 from bnnkit.diagnostics.mixing import GLOBALS, measure_mixing, probe_quantities
+from bnnkit.diagnostics.prior import check_prior
 from bnnkit.diagnostics.starts import check_starts
 from bnnkit.diagnostics.temperature import TOLERANCES, Temperatures, measure_temperatures
 from bnnkit.diagnostics.verdict import (
@@ -88,7 +89,11 @@ def assess(posterior: Posterior, prediction: Prediction, data: object) -> Diagno
         return failure
     mixing = measure_mixing(probe_quantities(posterior, prediction, global_values))
     temperatures = _temperatures(posterior, readings)
-    further = [*_caveats(posterior, temperatures), *check_starts(posterior)]
+    further = [
+        *_caveats(posterior, temperatures),
+        *check_starts(posterior),
+        *check_prior(posterior),
+    ]
     found = judge(mixing, temperatures, _advice(posterior), further)
     has_lr = posterior.schedule is None or posterior.settings.get("lr") is not None
     return with_causes(found, measure_dynamics(posterior), has_lr)

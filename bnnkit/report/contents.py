@@ -10,6 +10,7 @@ from typing import Any
 from bnnkit.diagnostics.causes import LOW_ACCEPTANCE, MINIBATCH_TOLERANCE, MOST_INFLATION
 from bnnkit.diagnostics.dynamics import Dynamics
 from bnnkit.diagnostics.mixing import Mixing
+from bnnkit.diagnostics.prior import InferredScales
 from bnnkit.diagnostics.temperature import Temperatures
 from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.laplace.posterior import Laplace
@@ -21,10 +22,14 @@ _PACKAGES = ("bnnkit", "torch", "pyro-ppl", "arviz", "numpy")
 
 
 def collect(
-    posterior: Posterior, diagnostics: Diagnostics, scored: Scored | None
+    posterior: Posterior,
+    diagnostics: Diagnostics,
+    scored: Scored | None,
+    scales: InferredScales | None,
 ) -> dict[str, Any]:
     mixing, temperatures, bnn = diagnostics.mixing, diagnostics.temperatures, posterior.bnn
     random = posterior.prior_precision if isinstance(posterior, Laplace) else bnn.sites
+    ranked = scales and scales.relevance
     return {
         "verdict": diagnostics.verdict,
         "reasons": diagnostics.reasons,
@@ -49,6 +54,10 @@ def collect(
             for name, site in bnn.sites.items()
             if name in random
         },
+        "gains": {} if scales is None else scales.gains.to_dict("index"),
+        "relevance": []
+        if ranked is None
+        else [{"input": k, "relevance": v} for k, v in ranked.items()],
         "fixed": [*bnn.fixed, *(name for name in bnn.sites if name not in random)],
         "versions": {"python": platform.python_version(), **{p: version(p) for p in _PACKAGES}},
         "summary": {} if mixing is None else mixing.summary.to_dict("index"),

@@ -15,6 +15,7 @@ from bnnkit.diagnostics.advice import NextStep, next_step
 from bnnkit.diagnostics.assess import assess, check_finite_draws
 from bnnkit.diagnostics.mixing import COLUMNS
 from bnnkit.diagnostics.monte_carlo import monte_carlo_error
+from bnnkit.diagnostics.prior import InferredScales, inferred_scales
 from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.evaluation import evaluate
 from bnnkit.files import PathLike, write_atomically
@@ -25,6 +26,8 @@ from bnnkit.report.contents import collect, to_json
 from bnnkit.report.figures import Scored, draw_figures
 from bnnkit.report.overview import overview
 from bnnkit.report.page import framed, render
+
+_PRINTED_INPUTS = 8
 
 
 class Report:
@@ -38,6 +41,7 @@ class Report:
         metrics: The scores of `evaluate`.
         monte_carlo_error: The sd of each score over reruns and, under "prediction", that of the
             predictions as a share of the predictive sd. It is empty without several chains.
+        relevance: Of each input, from 1 down, if the prior infers a scale for each. Else None.
 
     Examples:
         >>> report = bk.diagnose(samples, (x_test, y_test))
@@ -47,7 +51,11 @@ class Report:
     """
 
     def __init__(
-        self, posterior: Posterior, diagnostics: Diagnostics, scored: Scored | None
+        self,
+        posterior: Posterior,
+        diagnostics: Diagnostics,
+        scored: Scored | None,
+        scales: InferredScales | None = None,
     ) -> None:
         self.diagnostics = diagnostics
         self.verdict: str = diagnostics.verdict
@@ -59,8 +67,9 @@ class Report:
         if isinstance(posterior, Samples):
             step = next_step(posterior, diagnostics, None if scored is None else scored.prediction)
         self.next_step: dict[str, Any] | None = step.options
+        self.relevance: pd.Series | None = scales and scales.relevance
         self._scored = scored
-        self._contents = collect(posterior, diagnostics, scored)
+        self._contents = collect(posterior, diagnostics, scored, scales)
         self._contents |= overview(posterior, self.verdict, step, self.monte_carlo_error)
 
     @property
@@ -109,6 +118,11 @@ class Report:
         if self.monte_carlo_error:
             errors = ", ".join(f"{k} {self.monte_carlo_error[k]:.2g}" for k in self.metrics)
             lines.append(filled(f"Monte-Carlo error: {errors}. {contents['rerun']}"))
+        if self.relevance is not None:
+            first = self.relevance.head(_PRINTED_INPUTS).items()
+            lines.append(
+                filled("Most relevant inputs: " + ", ".join(f"{k} ({v:.2g})" for k, v in first))
+            )
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -145,7 +159,8 @@ def diagnose(posterior: Posterior, data: Any, ood: Any = None) -> Report:
         with warnings.catch_warnings(action="ignore"):  # They were given once, just now.
             errors = monte_carlo_error(posterior, score, prediction, *others)
     found = assess(posterior, prediction, (x, y))
-    return Report(posterior, found, Scored(prediction, y, metrics, errors))
+    scales = inferred_scales(posterior, x) if isinstance(posterior, Samples) else None
+    return Report(posterior, found, Scored(prediction, y, metrics, errors), scales)
 
 
 def ood_inputs(ood: Any) -> Any:
