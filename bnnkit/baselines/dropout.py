@@ -13,8 +13,8 @@ from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, map_inputs
 from bnnkit.errors import warn
 from bnnkit.model import BNN
+from bnnkit.model.instances import copy_of
 from bnnkit.model.layers import dropout_rates
-from bnnkit.model.network import copy_of
 from bnnkit.model.watcher import Call, Watcher
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction

@@ -115,7 +115,7 @@ class SWAG(Posterior):
 
 def make_room(run: Run, draws: int) -> DrawStore:
     """Norm statistics need the training data, which no file holds, so such draws are made now."""
-    return DrawStore(run, 1, 2 + draws * run.bnn.network.has_statistics)
+    return DrawStore(run, 1, 2 + draws * run.has_statistics)
 
 
 def finish(
@@ -128,7 +128,7 @@ def finish(
     """The posterior, with the statistics of each of its points taken from the run's data."""
     store.add(gaussian.mean[None])
     store.add(last[None])
-    for _ in range(settings["draws"] * run.bnn.network.has_statistics):
+    for _ in range(settings["draws"] * run.has_statistics):
         store.add(gaussian.draw(run.generator)[None])
     statistics = {name: values[0] for name, values in store.statistics().items()}
     points = run.layout.flatten(store.weights())[0].to(run.bnn.device)

@@ -251,7 +251,7 @@ class SWAGCollector:
                 f"This is not the net that was lifted: it has no match for {listed(different)}. "
                 "Pass that net itself, without any wrapper."
             )
-        recomputed = self._bnn.network.statistics({}, [])
+        recomputed = self._bnn.network.replaced_state()
         fixed = [name for name in lifted if name not in self._bnn.sites and name not in recomputed]
         if moved := [n for n in fixed if not torch.equal(lifted[n], given[n].to(lifted[n]))]:
             raise ValueError(

@@ -1,6 +1,6 @@
 """What a net is called with: one tensor, or a dict of tensors passed as keywords."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,6 +113,11 @@ def row_shapes(x: Inputs) -> tuple[torch.Size, ...]:
 
 def slice_rows(x: Inputs, start: int, stop: int) -> Inputs:
     return map_inputs(lambda tensor: tensor[start:stop], x)
+
+
+def take_rows(x: Inputs, rows: Sequence[int]) -> Inputs:
+    """A copy of a few rows. The count starts again past the last."""
+    return map_inputs(lambda tensor: torch.stack([tensor[row % len(tensor)] for row in rows]), x)
 
 
 def join_rows(pieces: list[Any]) -> Inputs:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from bnnkit.checks import listed
 from bnnkit.gradients.declining import (
     DeclinedError,
     UntraceableError,
@@ -106,14 +107,18 @@ class Gradient:
             except DeclinedError as reason:
                 self._reason = str(reason)
                 if isinstance(reason, UntraceableError):
-                    self._run.note_slow_path(f"the net cannot be traced ({reason})")
+                    self._run.slow_path.append(f"the net cannot be traced ({reason})")
             else:
                 if self._on_cpu and not path.tasks[0].trace.cost.suits_threads:
                     self._run.keep_to_one_thread()
                 return path
-        return Loop(self._objective, self._parameters.tensors, self._reason)
+        return Loop(self._objective, self._parameters.tensors, self._reason, self._run.chain_states)
 
     def _traced(self, leaves: Sequence[Tensor]) -> Traced:
+        if self._run.chain_states is not None:
+            raise UntraceableError(f"it changes {listed(self._run.chain_states.names)} as it runs")
+        if self._run.bnn.network.template.generators:
+            raise UntraceableError("it has a random generator of its own")
         expected = _first_chain(Loop(self._plain, self._parameters.tensors), leaves)
         if not all(tensor.isfinite().all() for tensor in expected):
             raise DeclinedError("the first gradient is not finite")
@@ -197,7 +202,7 @@ class Gradient:
 
     def _check(self, path: Path, leaves: Sequence[Tensor], expected: list[Tensor]) -> None:
         # Loose, because rounding can put a unit on the other side of a kink.
-        tolerance = 0.1 if self._plain.in_bf16 else 0.01
+        tolerance = 0.1 if self._plain.in_bf16 or self._run.bnn.network.has_half_precision else 0.01
         with unless_unsupported():
             found = _first_chain(path, leaves)
         a, b = (torch.cat([g.flatten() for g in results[1:]]) for results in (found, expected))

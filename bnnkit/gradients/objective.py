@@ -1,6 +1,5 @@
 """An objective as a function of flat lists of tensors, and its gradient by plain autograd."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from bnnkit.model.watcher import Call, Watcher
+from bnnkit.runtime import vmap_fallback
 
 # A scalar for one chain, from its parameters and its batch: any nest of tensors.
 Objective = Callable[[dict[str, Tensor], Any], Tensor]
@@ -69,8 +69,7 @@ class FlatObjective:
 def _over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
     def mapped(*tensors: Tensor) -> Any:
         # Fused attention kernels have no batching rule. Where vmap would itself loop, it warns.
-        with warnings.catch_warnings(), sdpa_kernel(SDPBackend.MATH):
-            warnings.filterwarnings("error", "There is a performance drop")
+        with vmap_fallback("error"), sdpa_kernel(SDPBackend.MATH):
             return torch.vmap(function, randomness="different")(*tensors)
 
     return mapped

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from bnnkit.gradients.objective import FlatObjective
 from bnnkit.gradients.traced.replay import Replay, Trace
+from bnnkit.run.chain_state import ChainStates
 
 Chains = int | slice  # one chain, or a group under vmap
 
@@ -37,6 +39,7 @@ class Loop:
     objective: FlatObjective
     parameters: Sequence[Tensor]
     reason: str = ""
+    states: ChainStates | None = None
 
     def add_to(self, target: Target, leaves: Sequence[Tensor], alpha: float) -> Tensor:
         """Add `alpha` times the gradients to `target`, and return the values."""
@@ -55,7 +58,9 @@ class Loop:
         return f"loop{', channels last' * self.objective.channels_last} ({self.reason})"
 
     def _differentiate(self, chain: int, leaves: Sequence[Tensor]) -> list[Tensor]:
-        return self.objective.one_chain(*(tensor[chain] for tensor in (*self.parameters, *leaves)))
+        tensors = (tensor[chain] for tensor in (*self.parameters, *leaves))
+        with nullcontext() if self.states is None else self.states.of(chain):
+            return self.objective.one_chain(*tensors)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Dense and conv layers whose weight is W ∘ r s', computed as r ∘ W (s ∘ x)."""
 
+import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from bnnkit.data.inputs import Inputs
 from bnnkit.model.bnn import BNN
+from bnnkit.model.instances import Layers
+from bnnkit.model.network import Network
 
 _FORWARDS = [kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)]
 
@@ -49,8 +51,8 @@ def read_directly(bnn: BNN, names: list[str], x: Inputs) -> list[str]:
     decoys = {name: own[name].detach().requires_grad_() for name in names}
     one = next(iter(own.values())).new_ones(1)
     factored = {name: Factored(own[name], one, one) for name in names}
-    with torch.enable_grad(), acting_on_activations(bnn, factored):
-        outputs = bnn.network(own | decoys, x)
+    with torch.enable_grad():
+        outputs = acting_on_activations(bnn, factored)(own | decoys, x)
         if not outputs.requires_grad:
             return []
         gradients = torch.autograd.grad(outputs.sum(), list(decoys.values()), allow_unused=True)
@@ -69,17 +71,15 @@ def multiplied_out(layer: Any, weight: Tensor, r: Tensor, s: Tensor) -> Tensor:
     return weight * _per_channel(layer, outer.flatten(-3, -2))
 
 
-@contextmanager
-def acting_on_activations(bnn: BNN, factored: Mapping[str, Factored]) -> Iterator[None]:
-    """Within the block, the layers of these weights apply their factors."""
-    layers = {layer_of(bnn, name): each for name, each in factored.items()}
-    try:
-        for layer, each in layers.items():
-            layer.forward = partial(_forward, layer, each)
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
+def acting_on_activations(bnn: BNN, factored: Mapping[str, Factored]) -> Network:
+    """The model's net, but the layers of these weights apply their factors."""
+
+    def prepare(layers: Layers) -> None:
+        for name, each in factored.items():
+            layer = layers[name.rpartition(".")[0]]
+            layer.forward = partial(_forward, weakref.proxy(layer), each)  # no cycle of references
+
+    return bnn.network.around(prepare)
 
 
 def _forward(layer: Any, factored: Factored, input: Tensor) -> Tensor:  # torch's name for x

@@ -145,8 +145,7 @@ class RankOne(Family):
             )
             for name in self.layers
         }
-        with factored.acting_on_activations(self.bnn, layers):
-            outputs = self.bnn.network(latents, x, "sample")
+        outputs = factored.acting_on_activations(self.bnn, layers)(latents, x, "sample")
         return self.bnn.pointwise(outputs, y, latents)
 
     def _sample_component(self) -> Tensor:

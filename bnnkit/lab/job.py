@@ -22,8 +22,8 @@ from bnnkit.lab.plan import Cell
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.model import BNN, lift
 from bnnkit.model.binding import bind
+from bnnkit.model.instances import copy_of
 from bnnkit.model.lifting import check_net
-from bnnkit.model.network import copy_of
 from bnnkit.posterior.base import Posterior
 from bnnkit.report import diagnose
 from bnnkit.report.report import ood_inputs

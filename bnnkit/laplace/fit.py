@@ -164,7 +164,8 @@ def _check_centre(bnn: BNN, at: Any) -> None:
 def _centre(bnn: BNN, at: Samples | None) -> Draw:
     if at is None:
         return Draw({name: w for name, w in bnn.net_weights().items() if name in bnn.net_sites})
+    buffers: dict[str, Any] = dict(bnn.net.named_buffers())
     return Draw(
         {n: w[0, 0].to(bnn.device, bnn.dtype) for n, w in at.weights.items() if n in bnn.net_sites},
-        {name: s[0, 0].to(bnn.net.get_buffer(name)) for name, s in at.statistics.items()},
+        {n: s[0, 0].to(buffers.get(n, bnn.device)) for n, s in at.statistics.items()},
     )

@@ -1,6 +1,5 @@
 """A net at fixed weights: its outputs and their derivatives, a bounded run of rows at a time."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -16,10 +15,10 @@ from bnnkit.data.inputs import Inputs, count_rows, in_pieces, map_inputs, slice_
 from bnnkit.laplace.taps import Call, HeadJacobian, Jacobian, Taps
 from bnnkit.likelihoods.fisher import Fisher
 from bnnkit.model.bnn import BNN
-from bnnkit.model.network import Network
 from bnnkit.model.site import Site
 from bnnkit.posterior.base import Draw
 from bnnkit.priors.matern import times_blocks
+from bnnkit.runtime import vmap_fallback
 
 _PIECE_NUMBERS = 2**23
 _OUTPUT_COPIES = 128  # Each output turns into draws.
@@ -76,8 +75,7 @@ class CentredNet:
         self.centre = centre
         self.weights = {name: tensor.detach() for name, tensor in bnn.net.named_parameters()}
         self.weights |= {name: w for name, w in centre.weights.items() if name in self.weights}
-        padding = {n: s.padding_row for n, s in bnn.sites.items() if s.padding_row is not None}
-        self._network = Network(bnn.net, self.weights, padding)
+        self._network = bnn.network.replacing_all()
 
     def __call__(
         self, x: Inputs, weights: Mapping[str, Tensor] | None = None, taps: Taps | None = None
@@ -195,8 +193,7 @@ def row_jacobians(
         return [torch.stack(grads) for grads in zip(*each, strict=True)]
 
     if vectorise:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
+        with vmap_fallback("ignore"):
             found = [g.transpose(0, 1) for g in torch.vmap(by_transform, (0, 1))(x, seeds)]
     else:
         by_row = map(by_autograd, range(count_rows(x)))

@@ -114,7 +114,8 @@ def _inspect(
 ) -> tuple[Plan, Tensor, int]:
     """The plan, the outputs, and the multiplications per row in the layers that were recorded."""
     leaves = net.leaves(names)
-    taps = Taps(leaves)
+    # A derivative that the net takes uses a layer's weights a second time, out of sight.
+    taps = Taps(leaves, record_layers=not net.bnn.behaviour(x).differentiates)
     outputs = net(x, leaves, taps)
     calls = [call for call in taps.calls if call.fits(TRIAL_ROWS)]
     # Recorded layers are cut off from their weights, so a gradient shows a use by something else.

@@ -204,6 +204,8 @@ class Taps(watcher.Watcher):
         return self._squashed[0] if self._squashed and self._squashed[1] is outputs else None
 
     def _follow(self, call: watcher.Call) -> Any:
+        if self._names and self._layers:
+            watcher.keep_activations()
         if call.function in self._layers:
             arguments = call.arguments(*self._layers[call.function][0])
             roles = {role: self._names.get(id(arguments.get(role))) for role in ("weight", "bias")}

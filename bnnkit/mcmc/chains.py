@@ -89,7 +89,7 @@ class Chains:
         state = self.state
         if state.draws and not state.final_diagnostics:
             # An extended run must go on as if this had never been measured.
-            with undone(self._run.generator, sampler=state.sampler):
+            with undone(self._run.generator, sampler=state.sampler, net=self._run.chain_states):
                 state.final_diagnostics = state.sampler.final_diagnostics()
 
     def extend(self, cycles: int) -> None:

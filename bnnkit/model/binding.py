@@ -22,6 +22,7 @@ from bnnkit.data.sources import LazyRows, open_data
 from bnnkit.data.weights import check_some_weight, joined_targets
 from bnnkit.errors import warn
 from bnnkit.model.bnn import BNN, Schema
+from bnnkit.model.reach import checked_reach, warn_if_rows_mix
 
 _TRIAL_ROWS = 8
 _MOST_ROUNDING = 0.01  # of real-valued targets, as a share of their sd
@@ -90,7 +91,7 @@ def _has_weights(bnn: BNN, targets: Tensor, output_shape: tuple[int, ...]) -> bo
 
 
 def _adapt(bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None) -> tuple[BNN, torch.Size]:
-    outputs = _checked_outputs(bnn, slice_rows(x, 0, _TRIAL_ROWS))
+    outputs = _checked_outputs(bnn, x)
     schema = Schema(
         columns=bnn.schema.columns or columns,
         names=bnn.schema.names or bnn.likelihood.names(y, outputs.shape),
@@ -112,25 +113,12 @@ def _checked_targets(bnn: BNN, y: Any, output_shape: tuple[int, ...]) -> Tensor:
 
 
 def _checked_outputs(bnn: BNN, x: Inputs) -> Tensor:
-    weights = {name: value.clone().requires_grad_() for name, value in bnn.net_weights().items()}
-    with torch.enable_grad():
-        outputs = bnn.network(weights, map_inputs(Tensor.clone, x))
-        check_finite(outputs.detach(), "The net's output")
-        bnn.likelihood.check_outputs(outputs)
-        if not outputs.requires_grad:
-            raise ValueError(
-                "The net's outputs have no gradient with respect to the random weights. Remove "
-                "any no_grad, detach or argmax between them, or give other weights a prior."
-            )
-        if len(outputs) > 2:
-            fewer = bnn.network(weights, map_inputs(Tensor.clone, slice_rows(x, 1, len(outputs))))
-            if (fewer - outputs[1:]).abs().max() > 0.01 * outputs.abs().max():
-                warn(
-                    "In eval mode, the net's output for a row is random or depends on the other "
-                    "rows, so the result will depend on the batches. Recurrent and attention "
-                    "layers need batch_first=True."
-                )
-    return outputs.detach()
+    few = slice_rows(x, 0, _TRIAL_ROWS)
+    outputs = checked_reach(bnn, few, x)
+    check_finite(outputs, "The net's output")
+    bnn.likelihood.check_outputs(outputs)
+    warn_if_rows_mix(bnn, few, outputs)
+    return outputs
 
 
 def _needs_two_rows(bnn: BNN, x: Inputs) -> bool:

@@ -10,15 +10,17 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from bnnkit.checks import check_count, listed
-from bnnkit.data.inputs import Inputs, as_inputs, count_rows, map_inputs
+from bnnkit.data.inputs import Inputs, as_inputs, count_rows, map_inputs, slice_rows
 from bnnkit.data.weights import packed, times
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.likelihoods.observed import observed
 from bnnkit.model.conversion import Conversion, find_conversion
-from bnnkit.model.network import Mode, Network, Weights
+from bnnkit.model.examination import examine
+from bnnkit.model.network import Behaviour, Mode, Network, Weights
 from bnnkit.model.scales import log_prior, scale_sites
 from bnnkit.model.site import Site
+from bnnkit.runtime import seeded
 
 NOISE = "log_noise"  # for mcmc/ alone
 
@@ -162,8 +164,23 @@ class BNN(PyroModule):
 
     def conversion(self, x: Inputs) -> Conversion:
         """How inputs like `x` reach the net. Refuses those that it cannot run on."""
-        weights = self.net_weights()
-        return find_conversion(lambda x: self.network(weights, x), x, self.device, self.dtype)
+        network, weights = self.network, self.net_weights()
+        if "eval" not in network.behaviours:  # It may write to them.
+            weights = {name: weight.clone() for name, weight in weights.items()}
+        dtypes = list(dict.fromkeys([self.dtype, *network.float_dtypes]))
+        with seeded(0, self.device, wait=self.may_draw()):
+            convert = find_conversion(lambda x: network(weights, x), x, self.device, dtypes)
+        self.behaviour(convert(slice_rows(x, 0, 3)))
+        return convert
+
+    def behaviour(self, x: Inputs, mode: Mode = "eval") -> Behaviour:
+        """What a forward pass does beside computing outputs, judged once, on converted rows."""
+        return examine(self.network, self.net_weights(), x, mode)
+
+    def may_draw(self, mode: Mode = "eval") -> bool:
+        """False if a forward pass is known to leave the global random generators alone."""
+        behaviour = self.network.behaviours.get(mode)
+        return behaviour is None or behaviour.is_random
 
     def net_weights(self) -> dict[str, Tensor]:
         """The lifted net's own values at the sites. Noise and scales are at their centres."""
@@ -222,7 +239,7 @@ class BNN(PyroModule):
         return self
 
     def _inputs(self, x: Any) -> Inputs:
-        if isinstance(x, Tensor) and x.is_floating_point():
+        if isinstance(x, Tensor) and x.is_floating_point() and len(self.network.float_dtypes) == 1:
             return x.to(self.device, self.dtype)
         inputs = as_inputs(x, self.schema.columns)
         return self.conversion(inputs)(inputs)

@@ -1,7 +1,7 @@
 """Users' inputs to the device and dtypes that a net runs on."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,7 +23,7 @@ _TRIAL_ROWS = 3
 
 @dataclass(frozen=True)
 class Conversion:
-    """Floats take the net's dtype, and so do the integer and boolean inputs in `features`."""
+    """Floats take `dtype`, and so do the integer and boolean inputs in `features`."""
 
     device: torch.device
     dtype: torch.dtype
@@ -51,11 +51,14 @@ class Conversion:
 
 
 def find_conversion(
-    run: Callable[[Inputs], Tensor], x: Inputs, device: torch.device, dtype: torch.dtype
+    run: Callable[[Inputs], Tensor], x: Inputs, device: torch.device, dtypes: Sequence[torch.dtype]
 ) -> Conversion:
-    """How `x` reaches the net that `run` calls. Refuses inputs that it cannot run on."""
+    """How `x` reaches the net that `run` calls. Refuses inputs that it cannot run on.
+
+    Floats take the first of `dtypes` that the net accepts.
+    """
     try:
-        return _find_dtypes(run, x, device, dtype)
+        return _find_dtypes(run, x, device, dtypes)
     except TypeError as error:
         if isinstance(x, Tensor):
             raise
@@ -65,18 +68,18 @@ def find_conversion(
                 "the inputs after the arguments of its forward method, and leave out all else."
             ) from error
     (only,) = x.values()
-    return replace(_find_dtypes(run, only, device, dtype), by_position=True)
+    return replace(_find_dtypes(run, only, device, dtypes), by_position=True)
 
 
 def _find_dtypes(
-    run: Callable[[Inputs], Tensor], x: Inputs, device: torch.device, dtype: torch.dtype
+    run: Callable[[Inputs], Tensor], x: Inputs, device: torch.device, dtypes: Sequence[torch.dtype]
 ) -> Conversion:
     """Only the net knows whether integers are indices or features, so it is tried on both."""
     trial = _trial_rows(x)
     given = named_inputs(_given(x))
     discrete = [name for name, tensor in given.items() if not tensor.is_floating_point()]
     failures = []
-    for count in range(len(discrete) + 1):
+    for dtype, count in itertools.product(dtypes, range(len(discrete) + 1)):
         for features in itertools.combinations(discrete, count):
             conversion = Conversion(device, dtype, features)
             try:

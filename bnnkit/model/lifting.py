@@ -14,8 +14,9 @@ from bnnkit.data.arrays import check_finite
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.model.bnn import BNN, Schema
+from bnnkit.model.instances import copy_of
 from bnnkit.model.layers import is_first_dense, last_width, role_of
-from bnnkit.model.network import Network, copy_of
+from bnnkit.model.network import Network
 from bnnkit.model.scales import scale_sites
 from bnnkit.model.site import Site
 from bnnkit.priors import Prior

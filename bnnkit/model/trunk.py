@@ -5,7 +5,6 @@ with certainty is left whole.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -16,14 +15,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from bnnkit.data.inputs import Inputs, Nodes, count_rows, map_inputs, named_inputs
+from bnnkit.data.inputs import Inputs, Nodes, count_rows, map_inputs, named_inputs, take_rows
 from bnnkit.model.bnn import BNN
+from bnnkit.model.instances import Layers
 from bnnkit.model.layers import CONVOLUTIONS
 from bnnkit.model.network import Mode, Weights
-from bnnkit.model.watcher import Call, Watcher, host_randomness, tensors_in
+from bnnkit.model.watcher import Call, Watcher, tensors_in
 
 _FIRST_PROBE, _SECOND_PROBE = (0, 1, 2), (1, 2)
-_ROUNDING = 1e-3  # as a share of a tensor's largest entry
+_ROUNDING, _HALF_ROUNDING = 1e-3, 0.03  # as shares of a tensor's largest entry
+_HUGE = 300.0
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Given:
 
 
 class Step(NamedTuple):
-    call: Callable[..., Any]  # a layer, or a torch function between layers
+    call: str | Callable[..., Any]  # the path of a layer, or a torch function between layers
     structure: pytree.TreeSpec  # of (args, kwargs)
     leaves: list[Any]  # with a Weight, Result or Given in place of each tensor
 
@@ -66,20 +67,22 @@ class Tape:
         self._known: dict[int, Weight | Result] = {}
         self._results: list[Tensor] = []  # kept, so that no other tensor takes their ids
         self._open: list[Step | None] = []  # the layers that are running
-        forward = partial(self._record, bnn.net, bnn.network.state(weights))
+        forward = partial(self._record, bnn.network.state(weights))
         self.outputs = bnn.network.calling(forward)(weights, map_inputs(Tensor.clone, x), mode)
         self.end = self._known.get(id(self.outputs))
 
-    def _record(self, net: nn.Module, random: Iterable[str], /, *args: Any, **kwargs: Any) -> Any:
-        self._known = {id(attrgetter(name)(net)): Weight(name) for name in random}
-        with ExitStack() as hooks:
-            for layer in net.modules():
-                if not any(layer.children()) or isinstance(layer, nn.MultiheadAttention):
-                    enter = layer.register_forward_pre_hook
-                    hooks.enter_context(enter(self._enter, prepend=True, with_kwargs=True))
-                    hooks.enter_context(layer.register_forward_hook(self._leave))
+    def _record(self, random: Iterable[str], layers: Layers, /, *args: Any, **kwargs: Any) -> Any:
+        self._known = {id(attrgetter(name)(layers[""])): Weight(name) for name in random}
+        for path, layer in layers.items():
+            if not any(layer.children()) or isinstance(layer, nn.MultiheadAttention):
+                enter = partial(self._enter, path)
+                layer.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+                layer.register_forward_hook(self._leave)
+        try:
             with Watcher(self._follow):
-                return net(*args, **kwargs)
+                return layers[""](*args, **kwargs)
+        finally:
+            self._open += [None]  # A block that is recomputed in the backward pass adds no steps.
 
     def _follow(self, call: Call) -> Any:
         if self._open:
@@ -93,13 +96,12 @@ class Tape:
             self._finish(step, result)
         return result
 
-    def _enter(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, path: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
         self._open.append(None)
         if len(self._open) == 1:
-            is_varying = layer in self._varying or any(
-                id(p) in self._known for p in layer.parameters()
-            )
-            self._open[0] = self._step(layer, args, kwargs, is_varying=is_varying)
+            is_random = any(id(parameter) in self._known for parameter in layer.parameters())
+            is_varying = is_random or path in self._varying
+            self._open[0] = self._step(path, args, kwargs, is_varying=is_varying)
 
     def _leave(self, layer: nn.Module, args: Any, result: Any) -> None:
         if (step := self._open.pop()) is not None:
@@ -144,7 +146,9 @@ class Head:
 
     def __init__(self, net: nn.Module, first: Tape, second: Tape) -> None:
         """Two passes with different numbers of rows show what follows that number."""
-        self._net, self._end = net, first.end
+        self._end = first.end
+        used = (net.get_submodule(s.call) for s in first.steps if isinstance(s.call, str))
+        self.has_convolutions = any(isinstance(layer, CONVOLUTIONS) for layer in used)
         self._steps = [
             Step(a.call, a.structure, [*map(_general, a.leaves, b.leaves)])
             for a, b in zip(first.steps, second.steps, strict=False)
@@ -157,25 +161,22 @@ class Head:
             if place not in self._constants
         }
 
-    @property
-    def has_convolutions(self) -> bool:
-        return any(isinstance(step.call, CONVOLUTIONS) for step in self._steps)
-
-    def __call__(self, *only: Tensor, **several: Tensor) -> Tensor:
+    def __call__(self, layers: Layers, /, *only: Tensor, **several: Tensor) -> Tensor:
         features = [*only, *several.values()]
         given = self._constants | dict(zip(self._shapes, features, strict=True))
         results: list[Tensor] = []
 
         def value(leaf: Any) -> Any:
             if isinstance(leaf, Weight):
-                return attrgetter(leaf.name)(self._net)
+                return attrgetter(leaf.name)(layers[""])
             if isinstance(leaf, Result | Given):
                 return results[leaf.number] if isinstance(leaf, Result) else given[leaf.number]
             return _for_rows(leaf, len(features[0]))
 
         for call, structure, leaves in self._steps:
             args, kwargs = pytree.tree_unflatten([*map(value, leaves)], structure)
-            results += tensors_in(call(*args, **kwargs))
+            function = layers[call] if isinstance(call, str) else call
+            results += tensors_in(function(*args, **kwargs))
         return value(self._end)
 
     def features_of(self, other: Tape) -> Inputs | None:
@@ -218,21 +219,26 @@ def find_cut(bnn: BNN, x: Inputs, modes: Iterable[Mode] = ()) -> Cut | None:
     """A cut that holds in eval mode and in `modes`, judged on a few rows of `x`."""
     if not bnn.fixed or isinstance(x, Nodes):
         return None
-    few, fewer = (_take(x, rows) for rows in (_FIRST_PROBE, _SECOND_PROBE))
-    devices = [bnn.device] if bnn.device.type == "cuda" else []
-    with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+    few, fewer = (take_rows(x, rows) for rows in (_FIRST_PROBE, _SECOND_PROBE))
+    modes = dict.fromkeys(("eval", *modes))
+    for behaviour in (bnn.behaviour(x, mode) for mode in modes):
+        if behaviour.is_random or behaviour.differentiates or behaviour.changes:
+            return None
+    generator = torch.Generator(bnn.device).manual_seed(0)
+    with torch.inference_mode(False), torch.enable_grad():
         # Other weights expose a feature that depends on them in a way that was not recorded.
-        moved = {n: w + 0.1 * bnn.sites[n].sample() for n, w in bnn.net_weights().items()}
-        moved = {name: weight.requires_grad_() for name, weight in moved.items()}
-        before = _randomness(bnn.device)
+        moved = {}
+        for name, weight in bnn.net_weights().items():
+            shift = weight.new_empty(weight.shape).normal_(generator=generator)
+            moved[name] = (weight + 0.1 * bnn.sites[name].std * shift).requires_grad_()
         first = Tape(bnn, bnn.net_weights(), few, "eval")
         cut = None
-        for mode in dict.fromkeys(("eval", *modes)):
+        for mode in modes:
             second = Tape(bnn, moved, fewer, mode)
             cut = cut or Cut(bnn, Head(bnn.net, first, second))
-            if _randomness(bnn.device) != before or not _holds(cut, first, second, moved, mode):
+            if not _holds(cut, first, second, moved, mode):
                 return None
-    return cut if _spares_work(few, first) else None
+    return cut if cut and _spares_work(few, first) and _keeps_rows_apart(cut, few, first) else None
 
 
 def _holds(cut: Cut, first: Tape, second: Tape, weights: Weights, mode: Mode) -> bool:
@@ -247,7 +253,28 @@ def _holds(cut: Cut, first: Tape, second: Tape, weights: Weights, mode: Mode) ->
         [f, *torch.autograd.grad(f, [*weights.values()], seed, materialize_grads=True)]
         for f in (outputs, second.outputs)
     )
-    return _agree(shared, [*named_inputs(fewer).values()]) and _agree(own, expected)
+    return _agree(cut, shared, tensors_in(fewer)) and _agree(cut, own, expected)
+
+
+def _keeps_rows_apart(cut: Cut, few: Inputs, first: Tape) -> bool:
+    """Whether a row's features stay the same beside a huge row, and beside one of NaN.
+
+    Those move a maximum over the batch, and pass a gate or a clamp that is idle on ordinary rows.
+    """
+    expected = tensors_in(cut.head.features_of(first))
+    for row, change in enumerate([lambda t: _HUGE * (t.abs() + 1), lambda t: t * torch.nan]):
+        pair = take_rows(few, (row, row))
+        for tensor in tensors_in(pair):
+            if tensor.is_floating_point():
+                tensor[1] = change(tensor[1])
+        try:
+            features = cut.features(pair)
+        except (ValueError, RuntimeError, AssertionError):  # The net checks its inputs.
+            features = cut.features(take_rows(few, (row, row)))
+        found = [tensor[0] for tensor in tensors_in(features)]
+        if not (found and _agree(cut, found, [tensor[row] for tensor in expected])):
+            return False
+    return True
 
 
 def _spares_work(x: Inputs, first: Tape) -> bool:
@@ -257,13 +284,12 @@ def _spares_work(x: Inputs, first: Tape) -> bool:
     return any(not any(torch.equal(f.flatten(), i) for i in inputs) for f in features)
 
 
-def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+def _agree(cut: Cut, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    rounding = _HALF_ROUNDING if cut.whole.network.has_half_precision else _ROUNDING
     pairs = (
         (a.detach().double(), b.detach().double()) for a, b in zip(found, expected, strict=True)
     )
-    return all(
-        torch.allclose(a, b, rtol=0, atol=_ROUNDING * float(b.abs().max())) for a, b in pairs
-    )
+    return all(torch.allclose(a, b, rtol=0, atol=rounding * float(b.abs().max())) for a, b in pairs)
 
 
 def _general(first: Any, second: Any) -> Any:
@@ -274,13 +300,3 @@ def _general(first: Any, second: Any) -> Any:
 
 def _for_rows(leaf: Any, rows: int) -> Any:
     return leaf.count * rows if isinstance(leaf, PerRow) else leaf
-
-
-def _take(x: Inputs, rows: Sequence[int]) -> Inputs:
-    return map_inputs(lambda tensor: torch.stack([tensor[row % len(tensor)] for row in rows]), x)
-
-
-def _randomness(device: torch.device) -> tuple[Any, ...]:
-    states = [torch.get_rng_state()]
-    states += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return host_randomness(), [state.numpy().tobytes() for state in states]

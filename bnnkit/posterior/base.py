@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from bnnkit.checks import check_count
 from bnnkit.data.arrays import is_pandas
@@ -80,7 +81,8 @@ class Posterior(ABC):
             return joined([self.predict(batch, draws=draws, seed=seed) for batch in x])
         inputs = as_inputs(x, self.bnn.schema.columns)
         check_inputs_finite(inputs)
-        with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
+        seed, wait = choose_seed(seed), self.bnn.may_draw(self._mode)
+        with seeded(seed, self.bnn.device, wait=wait) as generator, torch.no_grad():
             return self._predict(inputs, count, generator, x.index if is_pandas(x) else None)
 
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
@@ -90,7 +92,7 @@ class Posterior(ABC):
             >>> posterior.sample(10, seed=0)["head.weight"].std(0)
         """
         count = check_count("n", n)
-        with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
+        with seeded(choose_seed(seed), self.bnn.device, wait=False) as generator, torch.no_grad():
             return collect(self.bnn, count, lambda: self._draws(count, generator), "Take fewer.")
 
     def to_module(self, *, seed: int | None = None) -> torch.nn.Module:
@@ -101,7 +103,7 @@ class Posterior(ABC):
         Examples:
             >>> net = posterior.to_module(seed=0)
         """
-        with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
+        with seeded(choose_seed(seed), self.bnn.device, wait=False) as generator, torch.no_grad():
             return self.bnn.network.plain(*next(self._draws(1, generator)))
 
     def save(self, path: PathLike) -> None:
@@ -122,6 +124,15 @@ class Posterior(ABC):
     def describe(self) -> list[str]:
         """Facts about the fit that its settings do not show, for `print` and the report."""
         return ["interrupted: these are the results so far"] if self.interrupted else []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle would store a whole buffer for each of its views."""
+        return pytree.tree_map_only(Tensor, _compact, vars(self))
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __repr__(self) -> str:
         size = sum(site.size for site in self.bnn.sites.values())
@@ -206,3 +217,7 @@ def room_for_outputs(draws: int, rows: int, one_row: Tensor) -> Tensor:
     fix = "Predict fewer rows at a time, or pass fewer draws=."
     require_memory(draws * rows * one_row.nbytes, torch.device("cpu"), what, fix)
     return one_row.new_empty((draws, rows, *one_row.shape), device="cpu")
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

@@ -1,18 +1,17 @@
 """One function of many draws: in blocks under `vmap` where that pays, else one by one."""
 
 import itertools
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Weights
 from bnnkit.model.watcher import Call, Watcher, tensors_in
+from bnnkit.runtime import vmap_fallback
 
 Piece = TypeVar("Piece")
 
@@ -68,7 +67,7 @@ def over_draws(
         length = min(size, count - start)
         block = _take(remaining, length)
         for piece in pieces:
-            results = _vectorised(bnn.net, function, block, piece) if size > 1 else None
+            results = _vectorised(function, block, piece) if size > 1 else None
             is_trial = start == 0 and piece is pieces[0]
             if results is None or (
                 is_trial and not _agree(results[-1], function(_member(block, -1), piece))
@@ -121,26 +120,13 @@ def _member(block: Draw, index: int | None) -> Draw:
 
 
 def _vectorised(
-    net: nn.Module, function: Callable[[Draw, Piece], Tensor], block: Draw, piece: Piece
+    function: Callable[[Draw, Piece], Tensor], block: Draw, piece: Piece
 ) -> Tensor | None:
     try:
-        with warnings.catch_warnings(), _attributes_kept(net):
-            warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop
+        with vmap_fallback("error"):
             return torch.vmap(lambda draw: function(draw, piece))(block)
     except (RuntimeError, UserWarning):  # The loop does what vmap cannot, such as random nets.
         return None
-
-
-@contextmanager
-def _attributes_kept(net: nn.Module) -> Iterator[None]:
-    """What a layer notes down under vmap, such as its activations, is unusable outside it."""
-    before = [(vars(layer), dict(vars(layer))) for layer in net.modules()]
-    try:
-        yield
-    finally:
-        for attributes, old in before:
-            attributes.clear()
-            attributes.update(old)
 
 
 def _agree(result: Tensor, expected: Tensor) -> bool:

@@ -170,8 +170,9 @@ class Samples(Posterior):
         return samples
 
     def _measure_statistics(self, run: Run) -> None:
-        if run.bnn.network.has_statistics:
-            each = [run.statistics(self._draw(i).weights) for i in range(self.default_draws)]
+        if run.has_statistics:
+            places = range(self.default_draws)
+            each = [run.statistics(self._draw(i).weights, i // self.draws) for i in places]
             self.statistics = {
                 name: torch.stack([one[name] for one in each]).unflatten(0, (self.chains, -1))
                 for name in each[0]

@@ -184,7 +184,8 @@ class Checkpoint:
         self._durations.append(self._saved_at - began)
 
     def _state(self) -> dict[str, Any]:
-        return self._parts | {"randomness": Randomness(self._run.generator)}
+        net = {} if self._run.chain_states is None else {"net": self._run.chain_states}
+        return self._parts | net | {"randomness": Randomness(self._run.generator)}
 
     def _refuse(self, found: list[str]) -> None:
         if found and self._files is not None:

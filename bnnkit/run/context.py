@@ -1,10 +1,9 @@
 """The options that all methods share, checked and turned into the setting of one run."""
 
-import logging
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -21,6 +20,7 @@ from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.model.layers import CONVOLUTIONS
 from bnnkit.model.network import Weights
 from bnnkit.model.scales import apply_scales, scale_sites
+from bnnkit.run.chain_state import ChainStates
 from bnnkit.runtime import Device, choose_device, choose_seed, seeded, threads, worker_threads
 
 BatchSize = int | Literal["auto"] | None
@@ -65,18 +65,12 @@ class Run:
     precision: Precision
     has_convolutions: bool
     workers: Executor  # `threads` of them
+    chain_states: ChainStates | None = None  # if the net changes as it runs
+    slow_path: list[str] = field(default_factory=list)  # why, and the fix. `Progress` logs it.
 
     @property
     def num_rows(self) -> int:
         return len(self.batches.rows)
-
-    def note_slow_path(self, reason: str) -> None:
-        """Logged, not warned: the results are right, so `-W error` must not stop the run."""
-        logging.getLogger("bnnkit").warning(
-            "bnnkit carries on uncompiled, which only costs time: %s. "
-            "compile=False skips the attempt and this note.",
-            reason,
-        )
 
     def keep_to_one_thread(self) -> None:
         """Until the run ends. Short operations stall for long if a thread loses its core."""
@@ -102,11 +96,18 @@ class Run:
     def position_of(self, weights: Tensor) -> Tensor:
         return self.weights_at(weights, -1)
 
-    def statistics(self, weights: Weights) -> dict[str, Tensor]:
-        """The running statistics of the norm layers for one draw, from training batches."""
-        if not self.bnn.network.has_statistics:
-            return {}
-        return self.bnn.network.statistics(weights, self.batches.inputs(_STATISTICS_BATCHES))
+    @property
+    def has_statistics(self) -> bool:
+        """Whether a draw needs more than its weights to predict."""
+        return self.bnn.network.has_statistics or self.chain_states is not None
+
+    def statistics(self, weights: Weights, chain: int = 0) -> dict[str, Tensor]:
+        """For one draw: its chain's state, and norm statistics from training batches."""
+        network, states = self.bnn.network, self.chain_states
+        state = {} if states is None else states.for_draw(chain, weights)
+        if not network.has_statistics:
+            return state
+        return state | network.statistics(weights, self.batches.inputs(_STATISTICS_BATCHES), state)
 
 
 @contextmanager

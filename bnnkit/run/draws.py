@@ -27,9 +27,9 @@ class DrawStore:
         for name in self._padded:  # Done now, because later it would take a copy of all draws.
             pinned = run.bnn.network.pinned(name, run.layout.views(position)[name])
             run.layout.views(slot)[name].copy_(pinned)
-        if run.bnn.network.has_statistics:
+        if run.has_statistics:
             for chain, weights in enumerate(position):
-                self._keep_statistics(chain, run.statistics(run.layout.views(weights)))
+                self._keep_statistics(chain, run.statistics(run.layout.views(weights), chain))
         self.count += 1
 
     def grow(self, draws: int) -> None:

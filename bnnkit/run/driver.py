@@ -14,6 +14,7 @@ from bnnkit.checks import check_count
 from bnnkit.errors import DivergenceError
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Mode
+from bnnkit.run.chain_state import chain_states
 from bnnkit.run.checkpoint import Checkpoint
 from bnnkit.run.context import Options, Run, start_run
 from bnnkit.run.progress import Progress, progress_bar
@@ -31,6 +32,8 @@ def drive(
     began, checkpoint = time.monotonic(), Checkpoint(options.checkpoint, method)
     options = replace(options, seed=checkpoint.seed if options.seed is None else options.seed)
     with start_run(bnn, data, **vars(options), **batching) as whole:
+        states = chain_states(whole.bnn, next(whole.batches.in_order()).x, mode)
+        whole = replace(whole, chain_states=states)
         yield Driver(whole, checkpoint, mode, options.progress, began)
 
 
@@ -101,7 +104,7 @@ class Driver:
 
         try:
             with progress_bar(steps, title, self._shows_bar) as bar:
-                work(Progress(self.checkpoint, bar, self._began))
+                work(Progress(self.checkpoint, bar, self._began, self.whole.slow_path))
             self.checkpoint.finish()
         except KeyboardInterrupt:
             if (partial := so_far(interrupted=True)) is None:

@@ -1,5 +1,6 @@
 """A progress bar for terminals and notebooks, and what a loop reports its steps to."""
 
+import logging
 import math
 import statistics
 import sys
@@ -11,8 +12,10 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from bnnkit.run.checkpoint import Checkpoint
+from bnnkit.runtime import take_turns
 
 _TIMED_BLOCKS = 15
+_BLOCKS_TO_TELL, _SECONDS_TO_TELL = 3, 10.0  # The first block also traces and checks.
 _BLOCK_SECONDS = 0.25  # at most, when a pause is due
 _UNITS = [(2 * 86_400, 86_400, "days"), (2 * 3600, 3600, "hours"), (100, 60, "minutes")]
 
@@ -30,8 +33,11 @@ class Timing:
 class Progress:
     """All that a loop sees of the driver. `began` is when the call did, by `time.monotonic`."""
 
-    def __init__(self, checkpoint: Checkpoint, bar: Any, began: float) -> None:
-        self._checkpoint, self._bar = checkpoint, bar
+    def __init__(
+        self, checkpoint: Checkpoint, bar: Any, began: float, slow_path: list[str]
+    ) -> None:
+        self._checkpoint, self._bar, self._slow_path = checkpoint, bar, slow_path
+        self._left = 0  # steps
         self._timing, self._pause_at = Timing(), math.inf
         self.most_steps = math.inf  # between two reports, so that a pause comes on time
         self._parts: dict[str, Any] = {"timing": self._timing}
@@ -53,6 +59,7 @@ class Progress:
 
     def start_at(self, done: int, total: int | None = None) -> None:
         self._bar.total = total or self._bar.total
+        self._left = self._bar.total - done
         start_at(self._bar, done)
         self._stepped_at = time.monotonic()
 
@@ -68,11 +75,26 @@ class Progress:
         self._timing.per_step.append((time.monotonic() - self._stepped_at) / steps)
         self._checkpoint.offer(is_milestone)
         self._bar.update(steps)
+        self._left -= steps
+        is_timed = len(self._timing.per_step) >= _BLOCKS_TO_TELL or self.seconds > _SECONDS_TO_TELL
+        if self._slow_path and (is_timed or self._left <= 0):
+            self._note_slow_path()
+        take_turns()
         self._stepped_at = time.monotonic()
         if self._pause_at < math.inf:
             self.most_steps = _BLOCK_SECONDS / max(self.seconds_per_step, 1e-9)
         if self._stepped_at >= self._pause_at:
             raise Paused
+
+    def _note_slow_path(self) -> None:
+        """Logged, not warned: the results are right, so `-W error` must not stop the run."""
+        logging.getLogger("bnnkit").warning(
+            "bnnkit carries on uncompiled, which only costs time: %s. The steps will take about "
+            "%s. Fewer cycles or epochs shorten that, and compile=False skips this note.",
+            self._slow_path[0],
+            duration(self._left * self.seconds_per_step),
+        )
+        self._slow_path = []
 
 
 def duration(seconds: float) -> str:

@@ -1,7 +1,7 @@
 """Run a net's fixed trunk once over the rows, and fit or predict with its head alone."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
@@ -20,11 +20,12 @@ from bnnkit.data.inputs import (
 from bnnkit.data.weights import padded_targets
 from bnnkit.memory import fits_with_room
 from bnnkit.model.bnn import BNN
-from bnnkit.model.conversion import Conversion
 from bnnkit.model.network import Mode
 from bnnkit.model.trunk import Cut, find_cut
 from bnnkit.model.watcher import tensors_in
 from bnnkit.run.context import Run
+
+Convert = Callable[[Inputs], Inputs]
 
 
 def past_trunk(run: Run, mode: Mode = "sample") -> Run:
@@ -52,13 +53,13 @@ def past_trunk(run: Run, mode: Mode = "sample") -> Run:
     )
 
 
-def for_prediction(bnn: BNN, x: Inputs, mode: Mode, draws: int) -> tuple[BNN, Inputs, Conversion]:
+def for_prediction(bnn: BNN, x: Inputs, mode: Mode, draws: int) -> tuple[BNN, Inputs, Convert]:
     """The head with the features of `x` if that spares work, or else the whole model with `x`."""
     convert = bnn.conversion(x)
     if draws > 1 and (cut := find_cut(bnn, convert(slice_rows(x, 0, 3)), [mode])):
         features = _all_features(cut, (convert(piece) for _, piece in in_pieces(x)), count_rows(x))
         if features is not None:
-            return cut.bnn, features, Conversion(bnn.device, bnn.dtype)
+            return cut.bnn, features, lambda piece: piece  # They are as the head needs them.
     return bnn, x, convert
 
 

@@ -11,8 +11,9 @@ from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, map_inputs
 from bnnkit.files import nest, unnest
 from bnnkit.model.bnn import BNN, Schema
+from bnnkit.model.instances import copy_of
 from bnnkit.model.lifting import assemble, check_net, site_of
-from bnnkit.model.network import copy_of
+from bnnkit.runtime import seeded
 from bnnkit.storage.identity import OTHER_OUTPUTS, agree, leaf_layers
 
 _FAMILIES = {"prior": priors, "likelihood": likelihoods}
@@ -158,7 +159,7 @@ def _comparable(family: str, record: dict[str, Any]) -> Any:
 def _outputs_for(bnn: BNN, example: Inputs) -> Tensor | None:
     """What the net computes on made-up rows, or None if it refuses them or is random."""
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), seeded(0, bnn.device):
             x = bnn.conversion(example)(example)
             first, second = (
                 bnn.network(bnn.net_weights(), map_inputs(Tensor.clone, x)) for _ in range(2)

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import parametrizations
 
 import bnnkit as bk
+from tests.cases.odd_layers import Half, LateBlock, Recomputed, RunningNorm, Squeeze
 
 ROWS = 7
 WIDTHS = st.integers(2, 4)
@@ -94,6 +96,21 @@ def block(draw, width):
     return kinds[draw(st.sampled_from(list(kinds)))]()
 
 
+def odd_block(draw, width):
+    """Layers that keep the width, and are no plain function of their weights."""
+    linear = nn.Linear(width, width)
+    kinds = {
+        "running norm": lambda: [linear, RunningNorm(width, in_place=draw(st.booleans()))],
+        "counter": lambda: [LateBlock(width, always_counts=draw(st.booleans()))],
+        "spectral norm": lambda: [parametrizations.spectral_norm(linear)],
+        "hooked weight norm": lambda: [nn.utils.weight_norm(linear)],
+        "orthogonal": lambda: [parametrizations.orthogonal(linear, use_trivialization=False)],
+        "recomputed": lambda: [Recomputed(*block(draw, width))],
+        "bfloat16": lambda: [Half(linear)],
+    }
+    return kinds[draw(st.sampled_from(list(kinds)))]()
+
+
 def task(draw):
     """A likelihood, the outputs that it needs, and targets."""
     columns = draw(st.integers(1, 2))
@@ -119,3 +136,18 @@ def problems(draw, trunk):
     net.to(draw(st.sampled_from([torch.float32, torch.float64]))).train(draw(st.booleans()))
     priors = [*PRIORS, bk.priors.Matern()] if trunk is images else PRIORS
     return Problem(net, draw(st.sampled_from(priors)), likelihood, x, y)
+
+
+@st.composite
+def odd_problems(draw):
+    torch.manual_seed(draw(st.integers(0, 99)))
+    layers, x, width = draw(st.sampled_from([vectors, vectors, images, tokens]))(draw)
+    for _ in range(draw(st.integers(1, 2))):
+        layers += odd_block(draw, width)
+    likelihood, outputs, y = task(draw)
+    ends = [Squeeze()] * draw(st.booleans())
+    net = nn.Sequential(*layers, nn.Tanh(), nn.Linear(width, outputs), *ends)
+    for layer in net.modules():  # Chains and plain PyTorch would draw other masks.
+        if isinstance(layer, nn.Dropout | nn.MultiheadAttention):
+            layer.p = layer.dropout = 0.0
+    return Problem(net, draw(st.sampled_from(PRIORS)), likelihood, x, y)

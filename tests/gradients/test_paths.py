@@ -163,9 +163,11 @@ def test_a_net_that_writes_to_a_view_keeps_the_usual_layout(as_if_large):
 )
 @pytest.mark.parametrize("chains", [1, 2])
 def test_a_net_that_reads_values_stays_in_the_loop_with_one_note(caplog, twist, chains):
-    with caplog.at_level(logging.WARNING, "bnnkit"):
-        way = way_that_equals_the_loop(Images(twist).double(), images(), chains=chains)
+    net = Images(twist).double()
+    way = way_that_equals_the_loop(net, images(), chains=chains)
     assert way.startswith("loop, channels last (Python reads")
+    data = images(), torch.arange(13) % 3
+    bk.train(bk.lift(net), data, members=chains, epochs=4, compile=True, progress=False)
     assert [("cannot be traced" in message) for message in caplog.messages] == [True]
 
 

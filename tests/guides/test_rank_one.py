@@ -16,10 +16,8 @@ def assert_forms_agree(layer, x):
     bnn = bk.lift(layer.double())
     weights = bnn.net_weights()
     r, s = (torch.randn(width).double() for width in factored.widths(layer))
-    with factored.acting_on_activations(
-        bnn, {"weight": (each := factored.Factored(weights["weight"], r, s))}
-    ):
-        on_activations = bnn.network(weights, x.double())
+    each = factored.Factored(weights["weight"], r, s)
+    on_activations = factored.acting_on_activations(bnn, {"weight": each})(weights, x.double())
     with torch.no_grad():
         layer.weight.copy_(factored.multiplied_out(layer, *each))
     torch.testing.assert_close(on_activations, layer(x.double()))

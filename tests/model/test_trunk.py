@@ -55,6 +55,10 @@ CUT = {
 WHOLE = {
     "branches on the weights": lambda net, x, h: net.head(h) * (2 if net.shift.sum() > 0 else 1),
     "mixes rows": lambda net, x, h: net.head(h - h.mean(0)),
+    "batch maximum": lambda net, x, h: net.head(h / x.abs().max()),
+    "idle clamp": lambda net, x, h: net.head(h / x.max().clamp(min=20)),
+    "rescales large batches": lambda net, x, h: net.head(h / 255 if x.max() > 20 else h),
+    "closed gate": lambda net, x, h: net.head(h + 0 * h.flip(0)),
     "random": lambda net, x, h: net.head(h + 1e-9 * torch.randn_like(h)),
     "random in NumPy": lambda net, x, h: net.head(h + 1e-9 * np.random.rand()),
     "rare dropout": lambda net, x, h: net.head(net.dropout(h)),
@@ -87,9 +91,22 @@ def test_a_doubtful_net_is_left_whole(name):
     assert find_cut(lifted(WHOLE[name]), torch.randn(5, 3).double(), ["train"]) is None
 
 
+@pytest.mark.parametrize("largest", range(4))
+def test_a_trunk_that_divides_by_the_largest_token_is_left_whole(largest):
+    class Tokens(Net):
+        def forward(self, x):
+            return self.head(self.trunk(x.double() / x.max()))
+
+    x = torch.ones(4, 3, dtype=torch.int64) + torch.arange(4).roll(largest)[:, None]
+    assert (
+        find_cut(bk.lift(Tokens(None).double(), {"head.*": bk.priors.Gaussian(), "*": None}), x)
+        is None
+    )
+
+
 def test_rows_that_take_another_branch_are_noticed():
-    bnn = lifted(lambda net, x, h: net.head(h) * (-1 if x.max() > 50 else 1))
-    x = torch.cat([torch.randn(5, 3), torch.full((1, 3), 99.0)]).double()
+    bnn = lifted(lambda net, x, h: net.head(h) * (-1 if x.min() < -50 else 1))
+    x = torch.cat([torch.randn(5, 3), torch.full((1, 3), -99.0)]).double()
     weights = {name: site.sample((1, 4)) for name, site in bnn.sites.items()}
     expected = [bnn.network({n: w[0, i] for n, w in weights.items()}, x) for i in range(4)]
     with pytest.warns(UserWarning, match="BatchNorm"):

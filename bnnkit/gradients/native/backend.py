@@ -21,6 +21,8 @@ def native_kernel(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel:
         raise DeclinedError("the run is short, or has compile=False")
     if (bnn.device.type, bnn.dtype, run.precision) != ("cpu", torch.float32, "fp32"):
         raise DeclinedError("the kernel works in float32 on the CPU")
+    if run.chain_states is not None or bnn.network.template.generators:
+        raise DeclinedError("the net changes as it runs")
     if not knows_likelihood(bnn):
         raise DeclinedError("the kernel lacks this likelihood")
     if run.batches.rows.weighted:
@@ -31,7 +33,7 @@ def native_kernel(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel:
         kernel = Kernel(bnn, layers, position, run.workers if run.threads > 1 else None)
     except BuildError as error:
         if not position.is_meta:
-            run.note_slow_path(str(error))
+            run.slow_path.append(f"{error}. Install one, or set CXX to it")
         raise
     run.keep_to_one_thread()  # torch's idle threads would spin on our cores
     return kernel

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bnnkit.gradients.declining import DeclinedError, UntraceableError, unless_unsupported
 from bnnkit.model.watcher import Call, Watcher, host_randomness, tensors_in
+from bnnkit.runtime import generator_states
 
 # The rates of one core of an ordinary server. They need only be right within a factor of 3.
 _SECONDS_PER_CALL = 4e-6
@@ -134,7 +135,8 @@ class _Recorder(TorchDispatchMode):
         self.recording = Recording(fx.Graph(), [], {}, set(), Cost())
         self._nodes = WeakIdKeyDictionary()
         self._varying: set[fx.Node] = set()
-        self._random_state = torch.get_rng_state()
+        self._device = arguments[0].device
+        self._random_state = generator_states(self._device)[2]
         self.recording.arguments = [self._placeholder(tensor) for tensor in arguments]
         self._varying.update(self.recording.arguments)
 
@@ -164,6 +166,8 @@ class _Recorder(TorchDispatchMode):
         varies = varies or not self._varying.isdisjoint(owners.values())
         if func is aten.lift_fresh.default:  # from torch.tensor(), and it may be overwritten
             func = aten.clone.default
+        if torch.Tag.nondeterministic_seeded in func.tags and self._has_moved():
+            raise UntraceableError("the net resets torch's generator, as checkpoint does")
         result = func(*args, **kwargs)
         if varies and _depends_on_values(func, sources, result):
             raise UntraceableError(_READS_VALUES)
@@ -207,8 +211,12 @@ class _Recorder(TorchDispatchMode):
         """Attention kernels count as random even without dropout, so the generator is asked."""
         if not draws_randomly(node):
             return False
-        on_cpu = all(tensor.is_cpu for tensor in made)
-        return not on_cpu or not torch.equal(self._random_state, torch.get_rng_state())
+        return self._has_moved() or not all(tensor.is_cpu for tensor in made)
+
+    def _has_moved(self) -> bool:
+        """Whether the generator's state has changed since the last look."""
+        before, self._random_state = self._random_state, generator_states(self._device)[2]
+        return before != self._random_state
 
 
 def _memory(tensor: Tensor) -> int:
