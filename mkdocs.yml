@@ -49,6 +49,7 @@ nav:
   - Coming from another library: docs/coming-from.md
   - Models:
       - docs/models.md
+      - docs/your-data.md
       - docs/priors.md
       - docs/pretrained.md
       - docs/datasets.md

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bnnkit.baselines.training import Ensemble
 from bnnkit.checks import listed
-from bnnkit.data.inputs import Inputs, map_inputs
+from bnnkit.data.inputs import Inputs, Nodes, map_inputs
 from bnnkit.errors import warn
 from bnnkit.model import BNN
 from bnnkit.model.instances import copy_of
@@ -234,7 +234,7 @@ def own_dropout(bnn: BNN, x: Inputs) -> OwnDropout:
     predicting, training = Switch(), Switch()
     for seen in (predicting, training):
         net.train(seen is training)
-        inputs = map_inputs(torch.clone, rows)
+        inputs = map_inputs(torch.clone, rows.graph.tensors if isinstance(rows, Nodes) else rows)
         args, kwargs = ((), inputs) if isinstance(inputs, dict) else ((inputs,), {})
         # A net may need more than x to train, or refuse made-up rows. Its calls so far still count.
         with seeded(0, bnn.device), torch.no_grad(), seen, suppress(Exception):

@@ -104,7 +104,7 @@ class RankOne(Family):
 
     def log_likelihood(self, latents: dict[str, Tensor], batch: Any) -> Tensor:
         x, y, one_hot = batch
-        return self._log_probs(latents, x, y, one_hot).sum()
+        return self.bnn.pointwise(self._outputs(latents, x, one_hot), y, latents).sum()
 
     def choices(self, chains: int) -> list[tuple[Tensor, ...]]:
         one_hots = torch.eye(self.components, dtype=self.bnn.dtype, device=self.bnn.device)
@@ -135,18 +135,21 @@ class RankOne(Family):
         latents = {site.name: pyro.sample(site.name, site.distribution()) for site in sites}
         return self.bnn.observe(self._multiplied_out(latents), x, y, num_data=num_data)
 
-    def _log_probs(
-        self, latents: dict[str, Tensor], x: Inputs, y: Tensor, one_hot: Tensor
-    ) -> Tensor:
-        """Of each entry of `y`, under one component."""
+    def _outputs(self, latents: dict[str, Tensor], x: Inputs, one_hot: Tensor) -> Tensor:
+        """Under one component."""
         layers = {
             name: factored.Factored(
                 latents[name], one_hot @ latents[f"{name}.r"], one_hot @ latents[f"{name}.s"]
             )
             for name in self.layers
         }
+<<<<<<< HEAD
         outputs = factored.acting_on_activations(self.bnn, layers)(latents, x, "sample")
         return self.bnn.pointwise(outputs, y, latents)
+=======
+        with factored.acting_on_activations(self.bnn, layers):
+            return self.bnn.network(latents, x, "sample")
+>>>>>>> bfaaf9b (Weight the rank-1 mixture by rows, and add the page on kinds of data)
 
     def _sample_component(self) -> Tensor:
         # Not a Categorical, which TraceMeanField_ELBO refuses.
@@ -199,11 +202,10 @@ class RankOneMixture(RankOne):
     def log_likelihood(self, latents: dict[str, Tensor], batch: Any) -> Tensor:
         x, y = batch
         one_hots = torch.eye(self.components, dtype=self.bnn.dtype, device=self.bnn.device)
-        each = [
-            self._log_probs(latents, map_inputs(Tensor.clone, x), y, one_hot)  # A net may write x.
-            for one_hot in one_hots
-        ]
-        return _log_mean([entries.reshape(len(y), -1).sum(1) for entries in each]).sum()
+        # Copies, since a net may write to x.
+        outputs = [self._outputs(latents, map_inputs(Tensor.clone, x), one) for one in one_hots]
+        each = [self.bnn.pointwise(f, y, latents).reshape(len(y), -1).sum(1) for f in outputs]
+        return _log_mean(each, self.bnn.unpack(y, outputs[0].shape)[1]).sum()
 
     def choices(self, chains: int) -> list[tuple[Tensor, ...]]:
         return [()] * self.components
@@ -233,8 +235,10 @@ class RankOneMixture(RankOne):
                 )
                 seen: Any = trace.nodes["obs"]
                 each.append(seen["fn"].log_prob(seen["value"]))
+        shape = outputs.shape[each[0].ndim - 1 :]
+        _, counts = self.bnn.unpack(self.bnn.targets(y, shape), shape)
         with pyro.plate("rows", each[0].shape[-1], dim=-1):
-            pyro.factor("obs", seen["scale"] * _log_mean(each))
+            pyro.factor("obs", seen["scale"] * _log_mean(each, counts))
         return outputs
 
     def _sample_latents(self, law: Callable[[Site], Any]) -> dict[str, Tensor]:
@@ -254,8 +258,13 @@ class RankOneMixture(RankOne):
         return self._multiplied_out(latents | factors)
 
 
-def _log_mean(log_probs: list[Tensor]) -> Tensor:
-    return torch.stack(log_probs).logsumexp(0) - math.log(len(log_probs))
+def _log_mean(log_probs: list[Tensor], weights: Tensor | None) -> Tensor:
+    """Of each row. A row of weight 2 counts as two rows, each with its own component."""
+    each = torch.stack(log_probs)
+    if weights is None:
+        return each.logsumexp(0) - math.log(len(each))
+    count = weights.reshape(len(weights), -1).amax(1)
+    return count * ((each / count.where(count > 0, 1)).logsumexp(0) - math.log(len(each)))
 
 
 OBJECTIVES = {family.objective: family for family in (RankOne, RankOneMixture)}

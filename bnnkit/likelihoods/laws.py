@@ -90,4 +90,4 @@ def scores(
         seed = signs * (weights * share).sqrt()
         for column in columns:
             (score,) = torch.autograd.grad(terms, leaf, seed * (columns == column), True)
-            yield score.double()
+            yield score.nan_to_num(0.0, 0.0, 0.0).double()  # A node may round to an edge of y.

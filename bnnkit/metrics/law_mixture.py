@@ -126,8 +126,9 @@ class _Piece:
 
     def quantile(self, p: float) -> Tensor:
         """The least x with F(x) >= p."""
-        centre = self.means.median(0).values
-        reach = (self.means.std(0, correction=0) + self.sds.mean(0)).nan_to_num(posinf=1.0)
+        centre = self.means.median(0).values.nan_to_num(0.0, 0.0, 0.0)
+        reach = (self.means.std(0, correction=0) + self.sds.mean(0)).nan_to_num(1.0, 1.0)
+        reach = reach.clamp(min=torch.finfo(self.dtype).tiny)
         if self.is_discrete:
             centre, reach = centre.round(), reach.ceil().clamp(min=1)
         for _ in range(_MOST_DOUBLINGS):

@@ -112,6 +112,15 @@ def _checked_targets(bnn: BNN, y: Any, output_shape: tuple[int, ...]) -> Tensor:
     return bnn.targets(y, output_shape)
 
 
+def check_without_data(bnn: BNN, x: Inputs) -> None:
+    """What `bind` would refuse about the outputs, for a model that predicts without a fit."""
+    with torch.inference_mode(False), torch.enable_grad():
+        weights = {name: w.clone().requires_grad_() for name, w in bnn.net_weights().items()}
+        outputs = bnn.network(weights, map_inputs(Tensor.clone, x))
+        if outputs.isfinite().all():  # A prediction names the row that is not.
+            bnn.likelihood.check_outputs(outputs)
+
+
 def _checked_outputs(bnn: BNN, x: Inputs) -> Tensor:
     few = slice_rows(x, 0, _TRIAL_ROWS)
     outputs = checked_reach(bnn, few, x)

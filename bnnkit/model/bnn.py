@@ -203,6 +203,11 @@ class BNN(PyroModule):
         """A model that shares this one's net, with what data has shown. This one is unchanged."""
         sites = dict(self.sites)
         for name, site in self.likelihood_sites.items():
+            if site.loc.numel() not in (1, noise_columns or site.size):
+                raise ValueError(
+                    f"The median of the prior of {name} has {site.loc.numel()} columns, but the "
+                    f"targets have {noise_columns}. Give one number, or one per column."
+                )
             sites[name] = replace(site, shape=torch.Size([noise_columns or site.size]))
         return BNN(self.network, sites, self.likelihood, schema or self.schema)
 

@@ -186,9 +186,11 @@ class RegressionPrediction(Prediction):
         self.mixture = mixture or GaussianMixture(self.draws, self.noise)
         is_normal = isinstance(self.mixture, GaussianMixture)
         for piece in self._pieces():
-            _require(self.draws[piece].isfinite(), piece, "The net's output is not finite")
+            # Another law may have a mean that overflows, though its arguments are sound.
+            outputs = getattr(self.mixture, "arguments", [self.draws])[0]
+            _require(outputs[piece].isfinite(), piece, "The net's output is not finite")
             sd = self.noise[piece]
-            is_sound = (sd > 0) & (sd < math.inf) if is_normal else sd >= 0
+            is_sound = (sd > 0) & (sd < math.inf) if is_normal else ~(sd < 0)
             _require(is_sound, piece, "The noise is not positive and finite")
 
     def targets(self, y: Any) -> tuple[Tensor, Tensor | None]:

@@ -37,7 +37,6 @@ def prior_predictive(bnn: BNN, x: Any, *, draws: int = 100, seed: int | None = N
 
     with seeded(choose_seed(seed), bnn.device), torch.no_grad():
         outputs = bnn.network(bnn.net_weights(), next(pieces()))
-        bnn.likelihood.check_outputs(outputs)
         bnn = bnn.adapted(noise_columns=bnn.columns(outputs.shape))
         each = []
         for _ in range(count):

@@ -19,6 +19,7 @@ from bnnkit.data.inputs import (
 )
 from bnnkit.data.weights import padded_targets
 from bnnkit.memory import fits_with_room
+from bnnkit.model.binding import check_without_data
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Mode
 from bnnkit.model.trunk import Cut, find_cut
@@ -56,6 +57,8 @@ def past_trunk(run: Run, mode: Mode = "sample") -> Run:
 def for_prediction(bnn: BNN, x: Inputs, mode: Mode, draws: int) -> tuple[BNN, Inputs, Convert]:
     """The head with the features of `x` if that spares work, or else the whole model with `x`."""
     convert = bnn.conversion(x)
+    if bnn.schema.example is None:
+        check_without_data(bnn, convert(slice_rows(x, 0, 8)))
     if draws > 1 and (cut := find_cut(bnn, convert(slice_rows(x, 0, 3)), [mode])):
         features = _all_features(cut, (convert(piece) for _, piece in in_pieces(x)), count_rows(x))
         if features is not None:

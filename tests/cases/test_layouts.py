@@ -41,6 +41,7 @@ def masks(count, size):
     return y + 0.3 * torch.randn_like(y), y[:, 0].long()
 
 
+@pytest.mark.filterwarnings("ignore:Each batch holds all")
 @each(without(METHODS, "diagonal Laplace", "Kronecker Laplace", "full Laplace"))
 def test_a_unet_needs_no_wrapper(fit, tmp_path):
     (x, y), net = masks(4, 64), UNet()
@@ -78,11 +79,11 @@ def test_a_convolution_is_a_head_under_any_likelihood(likelihood):
 def test_the_class_axis_is_asked_for_where_shapes_leave_doubt():
     x, y = torch.randn(2, 3, 3, 3), torch.randint(3, (2, 3, 3))
     net = nn.Sequential(nn.Dropout(), nn.Conv2d(3, 3, 1))
-    with pytest.raises(ValueError, match="class_dim=1.*ends in a convolution"):
+    with pytest.raises(ValueError, match=r"class_dim=1.*ends in a convolution"):
         STEPPERS["train"](bk.lift(net), (x, y))
-    with pytest.raises(ValueError, match="class_dim=1.*ends in a convolution"):
+    with pytest.raises(ValueError, match=r"class_dim=1.*ends in a convolution"):
         bk.mc_dropout(bk.lift(net)).predict(torch.randn(2, 3, 5, 6))
-    with pytest.warns(UserWarning, match="class_dim=1.*The last is assumed"):
+    with pytest.warns(UserWarning, match=r"class_dim=1.*The last is assumed"):
         STEPPERS["train"](bk.lift(nn.Sequential(net, ChannelsLast())), (x, y))
     STEPPERS["train"](bk.lift(net, likelihood=Categorical(class_dim=-1)), (x, y))
     STEPPERS["train"](bk.lift(nn.Linear(3, 3)), (x, y))
@@ -140,7 +141,7 @@ def graph(nodes=20):
     )
 
 
-@each(without(METHODS, "rank 1 mixture"))
+@each(METHODS)
 def test_a_graph_with_a_loss_on_some_nodes(fit, tmp_path):
     (inputs, y), net = graph(), GraphNet().double()
     posterior = fit(bk.lift(net), (inputs, y))

@@ -37,6 +37,7 @@ def repeated(*tensors):
     return tuple(tensor.repeat_interleave(COUNTS, 0) for tensor in tensors)
 
 
+@pytest.mark.filterwarnings("ignore:Each batch holds all")
 @each(STEPPERS | LAPLACES)
 @pytest.mark.parametrize("kind", ["classes", "values"])
 def test_a_weight_counts_as_that_many_rows(fit, kind):
@@ -73,7 +74,7 @@ def test_minibatches_with_weights_and_no_complete_row_give_the_exact_posterior()
         scaled = design.T * weights * known[:, column] / 0.8**2
         covariances.append(torch.linalg.inv(scaled @ design + torch.eye(3) / 0.3**2))
         means.append(covariances[-1] @ scaled @ y[:, column])
-    bnn = bk.lift(bnn.net, bk.priors.Gaussian(0.3), Gaussian(0.8, missing="skip"))
+    bnn = bk.lift(bnn.net.float(), bk.priors.Gaussian(0.3), Gaussian(0.8, missing="skip"))
     data, schedule = (x, y.where(known, torch.nan), weights), bk.schedules.Constant(3000, draws=500)
     samples = bk.sgmcmc(bnn, data, schedule=schedule, batch_size=32, seed=0, progress=False)
     assert_gaussian(

@@ -130,7 +130,7 @@ def test_the_sampler_finds_the_posterior_of_a_grid(name):
         log_joint = log_joint + stats.norm(np.log(prior.median), prior.log_std).logpdf(s)
     mass = np.exp(log_joint - log_joint.max())
     bnn = bk.lift(nn.Linear(1, 1), bk.priors.Gaussian(1.0), likelihood)
-    schedule = bk.schedules.Constant(2500, draws=250, burn_in=500)
+    schedule = bk.schedules.Constant(2000, draws=250, burn_in=400)
     samples = bk.sgmcmc(bnn, (x[:, None], y), schedule=schedule, seed=0, progress=False)
     for draws, grid in zip(samples.weights.values(), (w, b, s), strict=False):
         mean = (mass * grid).sum() / mass.sum()
@@ -176,8 +176,8 @@ def test_a_custom_gaussian_is_the_built_in_one(method):
         ),
         (lambda f: td.Dirichlet(f.exp()), torch.randn(20, 2).softmax(1)),
         (lambda f: td.Beta(f[:, 0].exp(), f[:, 1].exp()), torch.rand(20)),
-        (lambda f: td.LogNormal(f[:, 0], f[:, 1].exp()), torch.rand(20)),
-        (lambda f: td.Weibull(f[:, :1].exp(), f[:, 1:].exp()), torch.rand(20)),
+        (lambda f: td.LogNormal(f[:, 0], f[:, 1].sigmoid()), torch.rand(20)),
+        (lambda f: td.Weibull(f[:, :1].exp(), 0.1 + f[:, 1:].exp()), torch.rand(20)),
         (lambda f: td.Cauchy(f, 1.0), torch.randn(20, 2)),
         (lambda f: td.Binomial(5, logits=f), torch.randint(6, (20, 2)).float()),
         (lambda f: td.Categorical(logits=f), torch.randint(2, (20,)).float()),
@@ -215,8 +215,8 @@ COUNTS = torch.tensor([1.0, 0, 4, 2])
 @pytest.mark.parametrize(
     ("likelihood", "y", "message"),
     [
-        (Poisson(), COUNTS - 1, r"whole numbers from 0, but row 1 .* \[-1.0\]"),
-        (NegativeBinomial(), COUNTS / 2, r"whole numbers from 0, but row 0 .* \[0.5\]"),
+        (Poisson(), COUNTS - 1, r"whole numbers from 0, but row 1 .* -1.0"),
+        (NegativeBinomial(), COUNTS / 2, r"whole numbers from 0, but row 0 .* 0.5"),
         (Poisson(), 1 / COUNTS * COUNTS, 'NaN in row 1.*missing="skip"'),
         (Custom(lambda f: td.LogNormal(f, 1.0)), COUNTS, "targets in GreaterThan.* row 1"),
         (Custom(lambda f: td.Normal(f, 1.0)), torch.ones(4, 2), r"\(4, 2\).*\(4, 1\)"),

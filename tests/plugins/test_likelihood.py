@@ -4,34 +4,32 @@ import ast
 from dataclasses import dataclass
 from pathlib import Path
 
-import pyro.distributions as dist
 import pytest
 import torch
 from torch import nn
 
 import bnnkit as bk
-from bnnkit.metrics.mixture import GaussianMixture
 
 SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class RelativeError(bk.likelihoods.Likelihood):
-    """The net returns log means, and the noise is an unknown share of the mean."""
+    """The net returns log medians, and log y has Laplace noise of an unknown scale."""
 
     def sites(self):
-        return {"log_share": bk.likelihoods.ScalePrior(median=1.0, log_std=2.0)}
+        return {"log_share": bk.likelihoods.ScalePrior(median=0.2, log_std=1.0)}
 
     def distribution(self, outputs, share):
-        return dist.Normal(outputs.exp(), share * outputs.exp())
-
-    def predictive(self, outputs, log_share):
-        return GaussianMixture(*self.moments(outputs, log_share))
+        noise = torch.distributions.Laplace(outputs, share)
+        return torch.distributions.TransformedDistribution(
+            noise, torch.distributions.ExpTransform()
+        )
 
 
 def rows(count):
     x = torch.randn(count, 2)
-    return x, (0.5 * x[:, 0] + 1).exp() * (1 + SHARE * torch.randn(count))
+    return x, RelativeError().distribution(0.5 * x[:, 0] + 1, SHARE).sample()
 
 
 def test_it_gets_checkpoints_files_predictions_and_a_report(tmp_path):
@@ -40,8 +38,8 @@ def test_it_gets_checkpoints_files_predictions_and_a_report(tmp_path):
     options["schedule"] = bk.schedules.Cyclical(12, 100)
     samples = bk.sgmcmc(bnn, train, **options)
     assert bk.sgmcmc(bnn, train, **options).weights["weight"].equal(samples.weights["weight"])
-    # The sd of 400 residuals errs by 3.5%, and a share of 1,000 rows by 0.01.
-    assert samples.weights["log_share"].exp().mean() == pytest.approx(SHARE, rel=4 * 0.035)
+    # The scale of 400 residuals errs by 5%, and the coverage, with that, by 0.015.
+    assert samples.weights["log_share"].exp().mean() == pytest.approx(SHARE, rel=4 * 0.05)
     report = bk.diagnose(samples, (x, y))
     assert report.metrics["coverage"] == pytest.approx(0.9, abs=4 * 0.015)
     assert "mean[0]" in report.summary.index
@@ -49,6 +47,12 @@ def test_it_gets_checkpoints_files_predictions_and_a_report(tmp_path):
     assert "RelativeError" in (tmp_path / "report.html").read_text(encoding="utf-8")
     samples.save(tmp_path / "posterior")
     assert bk.load(tmp_path / "posterior", bnn).predict(x).std.equal(samples.predict(x).std)
+    laplace = bk.guides.laplace(
+        bnn, train, at=bk.train(bnn, train, seed=0, progress=False), progress=False
+    )
+    assert bk.evaluate(laplace.predict(x), y)["nll"] == pytest.approx(
+        report.metrics["nll"], abs=0.02
+    )
 
 
 def particular_likelihoods(source):

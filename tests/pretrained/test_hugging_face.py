@@ -15,6 +15,7 @@ pytestmark = pytest.mark.pretrained
 
 RESNET = "microsoft/resnet-50"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+TAGGER = "dslim/bert-base-NER"
 ROWS, PROBE_ROWS = 64, 64  # Checks of the model and the data run the net on a few rows each.
 
 REOPEN = """
@@ -100,3 +101,32 @@ def test_laplace_and_the_sampler_over_the_head(kind, name, tmp_path):
     command = [sys.executable, "-c", REOPEN, kind, name, tmp_path]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     torch.testing.assert_close(torch.tensor(json.loads(printed)), torch.stack(expected))
+
+
+def test_a_token_tagger_with_ragged_batches(tmp_path):
+    import transformers
+
+    net = transformers.AutoModelForTokenClassification.from_pretrained(TAGGER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TAGGER)
+    ends = ["", " today", " since last spring", " with two old friends from school"]
+    items = []
+    for text in (f"{who} lives in Paris{end}." for who in ("Anna", "Peter") for end in ends):
+        item = tokenizer(text)
+        tags = {"Anna": "B-PER", "Peter": "B-PER", "Paris": "B-LOC"}
+        labels = [net.config.label2id[tags.get(word, "O")] for word in item.tokens()[1:-1]]
+        items.append({**item, "labels": [-100, *labels, -100]})
+    collate = transformers.DataCollatorForTokenClassification(tokenizer)
+    loader = torch.utils.data.DataLoader(items, batch_size=3, collate_fn=collate)
+    head = bk.lift(net, {"classifier.*": bk.priors.Gaussian(0.02, center="net"), "*": None})
+    options = {"seed": 0, "progress": False}
+    x = tokenizer(["Maria flew to Berlin."], return_tensors="pt")
+    for posterior in (
+        bk.guides.laplace(bk.lift(net), loader, subset="last_layer", **options),
+        bk.sgmcmc(head, loader, chains=2, schedule=bk.schedules.Cyclical(2, 10), **options),
+    ):
+        assert bk.diagnose(posterior, loader).metrics["accuracy"] == 1
+        prediction = posterior.predict(x, seed=0)
+        found = [net.config.id2label[int(label)] for label in prediction.labels[0, 1:-1]]
+        assert found == ["B-PER", "O", "O", "B-LOC", "O"]
+        posterior.save(tmp_path / "tagger")
+        assert bk.load(tmp_path / "tagger", net).predict(x, seed=0).probs.equal(prediction.probs)
