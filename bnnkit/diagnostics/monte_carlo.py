@@ -5,16 +5,18 @@ It cannot see a bias that all chains share.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from bnnkit.diagnostics.verdict import Finding, Status
 from bnnkit.posterior.base import make_prediction
 from bnnkit.posterior.prediction import Prediction, RegressionPrediction, under
 from bnnkit.posterior.samples import Samples
 
 _MOST_GROUPS = 10  # More chains are left out several at a time.
+_FAR_NATS, _FAR_SHARE = 20.0, 0.1  # of one row, and of that in the mean NLL
 
 
 def monte_carlo_error(
@@ -46,6 +48,24 @@ def monte_carlo_error(
         values = torch.tensor([each[name] for each in scores], dtype=torch.float64)
         errors[name] = math.sqrt(_jackknife_variance(values))
     return errors
+
+
+def check_tails(prediction: Prediction, y: object) -> Iterator[Finding]:
+    """A target beyond all draws gets the density of the nearest one's tail, mostly by luck."""
+    if prediction.task != "regression":
+        return
+    targets, weights = prediction.targets(y)
+    losses = -prediction.mixture.log_density(targets)
+    losses = losses if weights is None else losses.where(weights > 0, math.nan)
+    excess = (losses - losses.nanmedian()).nan_to_num(0.0).reshape(len(losses), -1).amax(1)
+    if (worst := float(excess.max())) > max(_FAR_NATS, _FAR_SHARE * float(losses.isfinite().sum())):
+        yield Finding(
+            Status.WARNING,
+            f"Row {int(excess.argmax())} (counting from 0) lies far beyond all "
+            f"{len(prediction.draws):,} draws, and costs {worst:,.0f} nats more than the median "
+            "row. Check it for an error. Otherwise keep more draws or chains, or use "
+            "bk.likelihoods.StudentT().",
+        )
 
 
 def _jackknife_variance(values: Tensor) -> Tensor:

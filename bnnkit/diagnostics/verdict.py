@@ -138,14 +138,15 @@ def _check_mixing(mixing: Mixing, advice: Advice) -> Iterator[Finding]:
             Status.FAILED,
             f"{subject.format(listed(mixing.stuck_chains))} (counting from 0). {advice.stuck}",
         )
-    yield _check_rhat(mixing, advice)
+    yield (agreement := _check_rhat(mixing, advice))
     ess = mixing.summary["ess_bulk"].median()
     if ess < LOW_ESS:
+        # Chains that disagree need longer cycles, which that finding asks for.
+        fix = advice.low_ess or (advice.more_draws if agreement.status == Status.PASSED else "")
         yield Finding(
             Status.WARNING,
             f"The median effective sample size is {ess:.0f}, below {LOW_ESS}, so averages over "
-            f"these draws are rough, and tail probabilities more so. "
-            + (advice.low_ess or advice.more_draws),
+            f"these draws are rough, and tail probabilities more so. {fix}".strip(),
         )
 
 

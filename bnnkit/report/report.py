@@ -14,7 +14,7 @@ from bnnkit.data import held_out
 from bnnkit.diagnostics.advice import NextStep, next_step
 from bnnkit.diagnostics.assess import assess, check_finite_draws
 from bnnkit.diagnostics.mixing import COLUMNS
-from bnnkit.diagnostics.monte_carlo import monte_carlo_error
+from bnnkit.diagnostics.monte_carlo import check_tails, monte_carlo_error
 from bnnkit.diagnostics.prior import InferredScales, inferred_scales
 from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.evaluation import evaluate
@@ -159,6 +159,7 @@ def diagnose(posterior: Posterior, data: Any, ood: Any = None) -> Report:
         with warnings.catch_warnings(action="ignore"):  # They were given once, just now.
             errors = monte_carlo_error(posterior, score, prediction, *others)
     found = assess(posterior, prediction, (x, y))
+    found.findings.extend(check_tails(prediction, y))
     scales = inferred_scales(posterior, x) if isinstance(posterior, Samples) else None
     return Report(posterior, found, Scored(prediction, y, metrics, errors), scales)
 

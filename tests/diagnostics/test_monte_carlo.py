@@ -72,3 +72,10 @@ def test_the_report_has_an_error_for_each_score_and_says_how_to_halve_it(law):
     assert report.monte_carlo_error.keys() == {"prediction", *report.metrics}
     assert "12 chains would halve" in " ".join(str(report).split())
     assert bk.diagnose(draws_of(regression(), 1, 4, 0), (X, X[:, 0])).monte_carlo_error == {}
+
+
+@pytest.mark.parametrize(("shift", "warns"), [(1.0, False), (10.0, True)])
+def test_a_row_far_beyond_all_draws_is_named(shift, warns):
+    samples = draws_of(regression(), 3, 4, 0)
+    y = samples.predict(X).mean.flatten() + shift * (torch.arange(6) == 4)
+    assert any("Row 4" in text for text in bk.diagnose(samples, (X, y)).warnings) == warns
