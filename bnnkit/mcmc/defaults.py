@@ -2,8 +2,9 @@
 
 import torch
 
-from bnnkit.gradients.native.kernel import knows_likelihood, knows_steps
+from bnnkit.gradients.native.kernel import knows_likelihood
 from bnnkit.gradients.native.recognition import dense_layers
+from bnnkit.gradients.native.steps import knows_steps
 from bnnkit.run.context import Run
 from bnnkit.schedules import Constant, Cyclical, Schedule
 

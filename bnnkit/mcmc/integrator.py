@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.gradients.gradient import AddGradient
+from bnnkit.gradients.native.steps import Steps
 from bnnkit.layout import Layout
 from bnnkit.mcmc.target import in_groups
 
@@ -55,7 +56,7 @@ class Integrator:
         add_gradient: AddGradient,
         batches: Iterator[Any],
         generator: torch.Generator,
-        kernel: Callable[..., Tensor] | None = None,
+        kernel: Steps | None = None,
     ) -> None:
         self.position, self._layout, self._kernel = position, layout, kernel
         self._add_gradient, self._generator = add_gradient, generator
@@ -108,7 +109,7 @@ class Integrator:
         state = self.state
         first, state.steps = state.steps, state.steps + len(moves)
         if self._kernel is not None:
-            return self._kernel(state.momentum, state.mass.tolist(), moves, first=first)
+            return self._kernel.langevin(state.momentum, state.mass.tolist(), moves, first)
         return torch.stack([self.move(move, next(state.batches)) for move in moves])
 
     def move(self, move: Move, batch: Any) -> Tensor:

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from bnnkit.data.batches import Batch
 from bnnkit.gradients.joint import JointGradient
-from bnnkit.gradients.native.kernel import Kernel, knows_steps
+from bnnkit.gradients.native.kernel import Kernel
+from bnnkit.gradients.native.steps import Steps, knows_steps
 from bnnkit.model.scales import noncentred_log_prior
 from bnnkit.run.context import Run
 
@@ -34,11 +36,12 @@ class Target:
     joint: JointGradient
     temperature: float
 
-    @property
-    def kernel(self) -> Kernel | None:
+    @cached_property
+    def kernel(self) -> Steps | None:
         """The C++ kernel, if it can take whole steps and not only gradients."""
         kernel = self.joint.likelihood
-        return kernel if isinstance(kernel, Kernel) and knows_steps(self.run) else None
+        fits = isinstance(kernel, Kernel) and knows_steps(self.run)
+        return Steps(cast(Kernel, kernel), self.run, self.position) if fits else None
 
     def gradient(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The batch's own log-likelihoods, and its estimate of ∇ log p(w | data)."""

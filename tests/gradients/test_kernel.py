@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from torch import nn
@@ -15,6 +15,7 @@ from bnnkit.mcmc.integrator import Move
 from bnnkit.mcmc.samplers.base import Plan
 from bnnkit.mcmc.samplers.langevin import Langevin
 from bnnkit.mcmc.target import Target
+from bnnkit.model.scales import apply_scales, noncentred_log_prior
 from bnnkit.run.context import start_run
 from tests.architectures import ARCHITECTURES, dense, example
 
@@ -27,42 +28,62 @@ def relative_error(found, expected):
 
 
 def exact_gradient(run, position, x, y):
-    """By autograd in float64."""
-    bnn = run.bnn.adapted().double()
+    """In the non-centred position, by autograd in float64. `y` is as the run holds it."""
+    bnn, y = run.bnn.adapted().double(), y.double() if y.is_floating_point() else y
     with torch.enable_grad():
         flat = position.double().requires_grad_()
-        values = torch.stack([bnn.log_joint(run.layout.views(w), x, y) for w in flat])
-        gradient = torch.autograd.grad(values.sum(), flat)[0]
-    return (values - bnn.log_prior(run.layout.views(flat))).detach(), gradient
+        views = [run.layout.views(z) for z in flat]
+        values = torch.stack(
+            [bnn.log_likelihood(apply_scales(bnn.sites, z), x.double(), y) for z in views]
+        )
+        prior = noncentred_log_prior(bnn.sites, run.layout.views(flat))
+        return values.detach(), torch.autograd.grad((values + prior).sum(), flat)[0]
 
 
+class PerUnit(bk.priors.Auto):
+    def latent_scales(self, role):
+        shape = (role.shape[0], *[1] * (len(role.shape) - 1))
+        return super().latent_scales(role) | {"log_unit_gain": (bk.priors.Laplace(0.3), shape)}
+
+
+PRIORS = [bk.priors.Gaussian, bk.priors.Laplace, bk.priors.StudentT, bk.priors.Auto]
+PRIORS += [bk.priors.Horseshoe, PerUnit]
+ACTIVATIONS = [nn.ReLU(True), nn.LeakyReLU(0.2), nn.Tanh(), nn.Sigmoid(), nn.SiLU(), nn.GELU()]
+TASKS = ["categorical", "bernoulli", "given noise", "inferred noise", "heteroscedastic", "counts"]
+
+
+@settings(max_examples=60)
 @given(
     widths=st.lists(WIDTHS, min_size=2, max_size=4),
     rows=st.sampled_from([2, 15, 16, 64, 65, 150]),
-    activation=st.sampled_from([nn.ReLU(True), nn.LeakyReLU(0.2), nn.Tanh(), nn.Sigmoid()]),
-    task=st.sampled_from(["categorical", "bernoulli", "given noise", "inferred noise"]),
-    prior=st.sampled_from([bk.priors.Gaussian, bk.priors.Laplace, bk.priors.StudentT]),
+    activation=st.sampled_from(ACTIVATIONS),
+    task=st.sampled_from(TASKS),
+    prior=st.sampled_from(PRIORS),
     center=st.sampled_from(["zero", "net"]),
     bias=st.booleans(),
+    is_weighted=st.booleans(),
 )
 def test_a_step_follows_the_gradient_of_log_joint(
-    widths, rows, activation, task, prior, center, bias
+    widths, rows, activation, task, prior, center, bias, is_weighted
 ):
     torch.manual_seed(rows)
-    outputs = widths[-1] + (task == "categorical")
-    layers = [nn.Flatten()]
+    columns = widths[-1] + (task == "categorical")
+    outputs, layers = columns * (1 + (task == "heteroscedastic")), [nn.Flatten()]
     for pair in zip(widths, [*widths[1:-1], outputs], strict=False):
         layers += [nn.Linear(*pair, bias=bias), activation]
-    x, y = torch.randn(rows, 1, widths[0]), 3 + 5 * torch.randn(rows, outputs)
+    x, y = torch.randn(rows, 1, widths[0]), 3 + 5 * torch.randn(rows, columns)
     likelihood, y = {
         "categorical": (Categorical(), y.argmax(1)),
         "bernoulli": (Bernoulli(), y > 3),
-        "given noise": (Gaussian(torch.rand(outputs) + 1), y),
+        "given noise": (Gaussian(torch.rand(columns) + 1), y),
         "inferred noise": (Gaussian(standardize=y), y),
+        "heteroscedastic": (bk.likelihoods.Heteroscedastic(standardize=y), y),
+        "counts": (bk.likelihoods.Poisson(), y.abs().floor()),
     }[task]
     bnn = bk.lift(nn.Sequential(*layers[:-1]), prior(center=center), likelihood)
-    with start_run(bnn, (x, y), batch_size=None, seed=0, compile=True) as run:
-        position = run.fresh_weights(2)
+    data = (x, y, 2 * torch.rand(rows)) if is_weighted else (x, y)
+    with start_run(bnn, data, batch_size=None, seed=0, compile=True) as run:
+        position, y = run.fresh_weights(2), run.batches.rows.y
         start, (value, expected) = position.clone(), exact_gradient(run, position, x, y)
         gradient, found = JointGradient(run, position), torch.zeros_like(position)
         assert relative_error(gradient.add_to(found, next(run.batches.epoch(2)), 1.0), value) < 1e-5

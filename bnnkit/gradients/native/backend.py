@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bnnkit.gradients.declining import DeclinedError, first_path
+from bnnkit.gradients.declining import DeclinedError
 from bnnkit.gradients.native.build import BuildError
 from bnnkit.gradients.native.kernel import Kernel, knows_likelihood
 from bnnkit.gradients.native.recognition import dense_layers
@@ -25,19 +25,19 @@ def native_kernel(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel:
         raise DeclinedError("the net changes as it runs")
     if not knows_likelihood(bnn):
         raise DeclinedError("the kernel lacks this likelihood")
-    if run.batches.rows.weighted:
-        raise DeclinedError("the kernel lacks weights on the targets")
     if run.layout.size > _MOST_WEIGHTS or (layers := dense_layers(run, mode)) is None:
         raise DeclinedError(f"the net is no stack of dense layers up to {_MOST_WEIGHTS:,} weights")
     try:
-        kernel = Kernel(bnn, layers, position, run.workers if run.threads > 1 else None)
+        kernel = Kernel(
+            bnn,
+            layers,
+            position,
+            run.batches.rows.weighted,
+            run.workers if run.threads > 1 else None,
+        )
     except BuildError as error:
         if not position.is_meta:
             run.slow_path.append(f"{error}. Install one, or set CXX to it")
         raise
     run.keep_to_one_thread()  # torch's idle threads would spin on our cores
     return kernel
-
-
-def find_kernel(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel | None:
-    return first_path(lambda: native_kernel(run, position, mode, steps), lambda: None)

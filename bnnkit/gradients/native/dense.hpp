@@ -2,8 +2,8 @@
 //
 // Activations are [features, rows], so every vector spans rows and no layer is too narrow for it.
 
-enum Activation : int64_t { IDENTITY, LEAKY_RELU, TANH, SIGMOID };
-enum Likelihood : int64_t { CATEGORICAL, BERNOULLI, NORMAL };
+enum Activation : int64_t { IDENTITY, LEAKY_RELU, TANH, SIGMOID, SILU, GELU };
+enum Likelihood : int64_t { CATEGORICAL, BERNOULLI, NORMAL, HETEROSCEDASTIC, POISSON };
 
 struct Layer {
   int64_t inputs, outputs, weight, bias;  // the last two are offsets, and -1 for none
@@ -15,6 +15,7 @@ struct Net {
   int64_t depth;
   const Layer* layers;
   Likelihood likelihood;
+  int64_t is_weighted;                    // Each target is then a float, and its weight follows it.
   int64_t log_noise;                      // an offset, or -1 where `noise` is given
   const float *y_mean, *y_std, *noise;    // per column
 };
@@ -25,6 +26,7 @@ struct Data {
   const void* y;  // int64 labels, or float targets
 };
 
+constexpr float HALF_LOG_2_PI = 0.91893853f, SMALLEST_SD = 1e-6f;
 constexpr int64_t WIDE = 48;  // inputs from which a transposed copy pays
 
 class Backprop {
@@ -40,9 +42,10 @@ class Backprop {
       if (l) widest = std::max(widest, width);
     }
     const int64_t copies = (padded(net.layers[0].inputs) + widest + 2 * LANES) * most_rows;
-    memory.resize(((features + 2 * widest) * pitch + copies) / LANES);
+    memory.resize(((2 * features + 2 * widest) * pitch + copies) / LANES);
     activations = reinterpret_cast<float*>(memory.data());
-    delta = activations + features * pitch;
+    slopes = activations + features * pitch;
+    delta = slopes + features * pitch;
     earlier_delta = delta + widest * pitch;
     hidden_rows = earlier_delta + widest * pitch;
     input_rows = hidden_rows + (widest + LANES) * most_rows;
@@ -66,7 +69,8 @@ class Backprop {
   const Data& data;
   std::vector<Vec> memory;
   std::vector<int64_t> starts;
-  float *activations, *delta, *earlier_delta, *hidden_rows, *input_rows;
+  float *activations, *slopes;  // The latter are kept where the activation does not tell them.
+  float *delta, *earlier_delta, *hidden_rows, *input_rows;
   const int64_t* tile;
   int64_t most_rows, pitch;  // of a tile of rows, which stays in the cache
   int64_t size, vectors;
@@ -125,36 +129,66 @@ class Backprop {
     if (layer.activation == LEAKY_RELU) apply([=](Vec x) { return choose(x > 0, x, layer.slope * x); });
     if (layer.activation == TANH) apply([](Vec x) { return tanh(x); });
     if (layer.activation == SIGMOID) apply([](Vec x) { return sigmoid(x); });
+    float* slope = slopes + starts[l + 1];
+    if (layer.activation == SILU)
+      each_vector(layer.outputs, [=](int64_t at) {
+        const Vec x = load(z + at), gate = sigmoid(x), a = x * gate;
+        store(z + at, a), store(slope + at, gate + a * (1 - gate));
+      });
+    if (layer.activation == GELU)
+      each_vector(layer.outputs, [=](int64_t at) {
+        const Vec x = load(z + at), bell = exp(-0.5f * x * x), tail = bell * scaled_normal_tail(x);
+        const Vec gate = choose(x > 0, 1 - tail, tail);
+        store(z + at, x * gate), store(slope + at, gate + 0.39894228f * x * bell);
+      });
   }
 
   // Sets delta to alpha times the log-likelihood's gradient in the outputs.
   double score(const float* w, float alpha, float* out) {
-    const int64_t columns = net.layers[net.depth - 1].outputs;
+    const int64_t outputs = net.layers[net.depth - 1].outputs;
+    const Likelihood kind = net.likelihood;
+    const int64_t columns = kind == CATEGORICAL ? 1 : kind == HETEROSCEDASTIC ? outputs / 2 : outputs;
     Vec value{};
-    for (int64_t v = 0; v < vectors * LANES; v += LANES) {
-      const Vec counts = choose(lane_numbers() < int32_t(size - v), splat(1), Vec{});
-      const float* f = level(net.depth) + v;
-      if (net.likelihood == CATEGORICAL) {
-        value += counts * categorical(f, targets<int64_t>(v, 0, 1), columns, alpha * counts, delta + v);
-        continue;
-      }
-      for (int64_t c = 0; c < columns; ++c) {
-        Vec z = load(f + c * pitch), slope;
-        if (net.likelihood == BERNOULLI) {
-          const Vec sign = 2 * targets<int64_t>(v, c, columns) - 1, margin = sign * z;
-          const Vec shortfall = choose(margin > 0, Vec{}, margin);
-          value += counts * (shortfall - log(1 + exp(2 * shortfall - margin)));
-          slope = sign * sigmoid(-margin);
+    for (int64_t c = 0; c < columns; ++c) {
+      const float log_sd = kind != NORMAL ? 0 : net.log_noise < 0 ? std::log(net.noise[c]) : w[net.log_noise + c];
+      const float precision = std::exp(-log_sd);
+      Vec in_noise{};
+      for (int64_t v = 0; v < vectors * LANES; v += LANES) {
+        Vec weight = choose(lane_numbers() < int32_t(size - v), splat(1), Vec{}), y, slope;
+        if (net.is_weighted) {
+          y = targets<float>(v, 2 * c, 2 * columns), weight *= targets<float>(v, 2 * c + 1, 2 * columns);
         } else {
-          const float log_sd = net.log_noise < 0 ? std::log(net.noise[c]) : w[net.log_noise + c];
-          const float precision = std::exp(-log_sd);
-          const Vec r = (targets<float>(v, c, columns) - net.y_mean[c] - net.y_std[c] * z) * precision;
-          value -= counts * (0.5f * r * r + (log_sd + 0.91893853f));  // log(2π) / 2
-          slope = r * (net.y_std[c] * precision);
-          if (net.log_noise >= 0) out[net.log_noise + c] += alpha * sum(counts * (r * r - 1));
+          y = kind <= BERNOULLI ? targets<int64_t>(v, c, columns) : targets<float>(v, c, columns);
         }
-        store(delta + c * pitch + v, alpha * counts * slope);
+        const float* f = level(net.depth) + c * pitch + v;
+        float* to = delta + c * pitch + v;
+        const Vec z = load(f);
+        if (kind == CATEGORICAL) {
+          value += weight * categorical(f, y, outputs, alpha * weight, to);
+          continue;
+        }
+        if (kind == BERNOULLI) {
+          value -= weight * (y * softplus(-z) + (1 - y) * softplus(z));
+          slope = y * sigmoid(-z) - (1 - y) * sigmoid(z);
+        } else if (kind == POISSON) {
+          const Vec rate = exp(z);
+          value += weight * (y * z - rate - log_factorial(y));
+          slope = y - rate;
+        } else if (kind == NORMAL) {
+          const Vec r = (y - net.y_mean[c] - net.y_std[c] * z) * precision;
+          value -= weight * (0.5f * r * r + (log_sd + HALF_LOG_2_PI));
+          slope = r * (net.y_std[c] * precision);
+          in_noise += weight * (r * r - 1);
+        } else {
+          const Vec raw = load(f + columns * pitch), sd = softplus(raw) + SMALLEST_SD, inverse = 1 / sd;
+          const Vec r = ((y - net.y_mean[c]) * (1 / net.y_std[c]) - z) * inverse;
+          value -= weight * (0.5f * r * r + log(sd * net.y_std[c]) + HALF_LOG_2_PI);
+          slope = r * inverse;
+          store(to + columns * pitch, alpha * weight * (r * r - 1) * inverse * sigmoid(raw));
+        }
+        store(to, alpha * weight * slope);
       }
+      if (net.log_noise >= 0) out[net.log_noise + c] += alpha * sum(in_noise);
     }
     return sum(value);
   }
@@ -167,7 +201,7 @@ class Backprop {
     return load(const_cast<const float*>(each));
   }
 
-  Vec categorical(const float* logits, Vec label, int64_t classes, Vec scale, float* slopes) {
+  Vec categorical(const float* logits, Vec label, int64_t classes, Vec scale, float* to) {
     Vec top = load(logits), total{}, chosen{};
     for (int64_t c = 1; c < classes; ++c) {
       Vec z = load(logits + c * pitch);
@@ -175,13 +209,13 @@ class Backprop {
     }
     for (int64_t c = 0; c < classes; ++c) {
       Vec z = load(logits + c * pitch) - top, weight = exp(z);
-      store(slopes + c * pitch, weight);
+      store(to + c * pitch, weight);
       total += weight;
       chosen = choose(label == float(c), z, chosen);
     }
     const Vec share = scale / total;
     for (int64_t c = 0; c < classes; ++c) {
-      float* at = slopes + c * pitch;
+      float* at = to + c * pitch;
       store(at, choose(label == float(c), scale, Vec{}) - share * load(at));
     }
     return chosen - log(total) + 0 * total;  // The last term keeps a NaN that log would lose.
@@ -197,6 +231,10 @@ class Backprop {
     if (layer.activation == LEAKY_RELU) chain([=](Vec a, Vec d) { return choose(a > 0, d, layer.slope * d); });
     if (layer.activation == TANH) chain([](Vec a, Vec d) { return d * (1 - a * a); });
     if (layer.activation == SIGMOID) chain([](Vec a, Vec d) { return d * a * (1 - a); });
+    if (layer.activation == SILU || layer.activation == GELU) {
+      a = slopes + starts[l + 1];
+      chain([](Vec slope, Vec d) { return d * slope; });
+    }
     if (layer.bias >= 0) add_row_sums(layer.outputs, out + layer.bias);
     if (layer.inputs < WIDE) {
       multiply_rows(d, layer.outputs, level(l), layer.inputs, pitch, vectors, out + layer.weight);

@@ -53,8 +53,9 @@ static void multiply_panel(Product p, int64_t rows, int64_t depth, int64_t colum
   if constexpr (VECTORS > 1)
     if (whole_vectors(columns) < VECTORS) return multiply_panel<VECTORS - 1>(p, rows, depth, columns);
   while (rows) {
-    int done = rows >= 6 ? 6 : rows >= 2 ? 2 : 1;
+    int done = rows >= 6 && rows != 8 ? 6 : rows >= 4 ? 4 : rows >= 2 ? 2 : 1;
     if (done == 6) multiply_block<6, VECTORS>(p, depth, columns);
+    else if (done == 4) multiply_block<4, VECTORS>(p, depth, columns);
     else if (done == 2) multiply_block<2, VECTORS>(p, depth, columns);
     else multiply_block<1, VECTORS>(p, depth, columns);
     p.a += done * p.a_row, p.c += done * p.c_row, rows -= done;

@@ -18,6 +18,8 @@ _ACTIVATIONS = {
     "leaky_relu": "leaky_relu",
     "tanh": "tanh",
     "sigmoid": "sigmoid",
+    "silu": "silu",
+    "gelu": "gelu",
 }
 
 
@@ -83,5 +85,5 @@ def _extend(layers: list[Dense], call: Call, result: Tensor, names: Mapping[int,
         layers[-1].activation = _ACTIVATIONS[name]
         if name == "leaky_relu":
             layers[-1].slope = call.kwargs.get("negative_slope", -1.0)
-        return layers[-1].slope >= 0
+        return layers[-1].slope >= 0 and call.kwargs.get("approximate", "none") == "none"
     return name in _RESHAPES or (name == "dropout" and call.kwargs.get("training") is False)

@@ -2,6 +2,9 @@
 #include <cstdint>
 #include <cstring>
 #include <utility>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512F__)
 constexpr int LANES = 16;
@@ -22,17 +25,36 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec choose(Ints mask, Vec yes, Vec no) { return Vec((mask & Ints(yes)) | (~mask & Ints(no))); }
 INLINE int64_t whole_vectors(int64_t count) { return (count + LANES - 1) / LANES; }
 
-INLINE Vec load(const float* from, int64_t count = LANES) {
+// A part of a vector. Where the processor has masks, they are much quicker than a call to memcpy.
+#if defined(__AVX512F__)
+INLINE Vec load_part(const float* from, int count) { return _mm512_maskz_loadu_ps((1 << count) - 1, from); }
+INLINE void store_part(float* to, Vec v, int count) { _mm512_mask_storeu_ps(to, (1 << count) - 1, v); }
+#elif defined(__AVX2__)
+INLINE __m256i lanes_below(int count) { return __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count); }
+INLINE Vec load_part(const float* from, int count) { return _mm256_maskload_ps(from, lanes_below(count)); }
+INLINE void store_part(float* to, Vec v, int count) { _mm256_maskstore_ps(to, lanes_below(count), v); }
+#else
+INLINE Vec load_part(const float* from, int count) {
   Vec v{};
-  if (count >= LANES) std::memcpy(&v, from, sizeof v);
-  else std::memcpy(&v, from, count * sizeof(float));
+  std::memcpy(&v, from, count * sizeof(float));
+  return v;
+}
+INLINE void store_part(float* to, Vec v, int count) { std::memcpy(to, &v, count * sizeof(float)); }
+#endif
+
+INLINE Vec load(const float* from, int64_t count = LANES) {
+  if (count < LANES) return load_part(from, count);
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
   return v;
 }
 
 INLINE void store(float* to, Vec v, int64_t count = LANES) {
   if (count >= LANES) std::memcpy(to, &v, sizeof v);
-  else std::memcpy(to, &v, count * sizeof(float));
+  else store_part(to, v, count);
 }
+
+INLINE void add(float* to, Vec v, int64_t count = LANES) { store(to, load(to, count) + v, count); }
 
 INLINE Ints lane_numbers() {
   Ints numbers;
@@ -106,6 +128,27 @@ INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 INLINE Vec tanh(Vec x) {
   Vec x2 = x * x;
   return choose(x2 < 0.01f, x * (1 + x2 * (-1 / 3.f + x2 * (2 / 15.f))), 2 * sigmoid(2 * x) - 1);
+}
+
+// log(1 + exp(x)). Its series keeps the relative precision where it is small.
+INLINE Vec softplus(Vec x) {
+  const Vec e = exp(choose(x > 0, -x, x));
+  const Vec series = e * (1 - e * (0.5f - e * (1 / 3.f - e * 0.25f)));
+  return choose(x > 0, x, Vec{}) + choose(e < 0.03f, series, log(1 + e));
+}
+
+// The upper tail of the normal law at |x|, over exp(-x² / 2) (Abramowitz and Stegun, 7.1.26).
+INLINE Vec scaled_normal_tail(Vec x) {
+  const Vec t = 1 / (1 + 0.23164190f * choose(x < 0, -x, x));
+  return t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
+}
+
+// log(n!), by Stirling's series. Small n are raised by 4 first.
+INLINE Vec log_factorial(Vec n) {
+  const Ints is_small = n < 4;
+  const Vec x = choose(is_small, n + 5, n + 1), raised = (n + 1) * (n + 2) * (n + 3) * (n + 4);
+  const Vec series = (x - 0.5f) * log(x) - x + 0.91893853f + (1 / 12.f - 1 / (360 * x * x)) / x;
+  return series - log(choose(is_small, raised, splat(1)));
 }
 
 INLINE Vec sqrt(Vec x) {

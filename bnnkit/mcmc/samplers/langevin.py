@@ -3,7 +3,6 @@
 import itertools
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -43,13 +42,9 @@ class Langevin(Sampler):
         super().__init__(target, plan)
         run, position, joint = target.run, target.position, target.joint
         batches = run.batches.endless(len(position))
-        kernel = target.kernel and partial(
-            target.kernel.advance,
-            rows=run.batches.rows,
-            per_epoch=run.batches.per_epoch,
-            seed=run.generator.initial_seed(),
+        steps = Integrator(
+            position, run.layout, joint.add_to, batches, run.generator, target.kernel
         )
-        steps = Integrator(position, run.layout, joint.add_to, batches, run.generator, kernel)
         self.state = LangevinState(
             steps,
             Tuner(target, steps, plan),
