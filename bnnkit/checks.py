@@ -4,13 +4,24 @@ import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 
+# The largest value of each count, under the name that users give it by.
+LIMITS = {
+    **dict.fromkeys(("chains", "members", "components", "workers", "depth"), 10**4),
+    **dict.fromkeys(("draws", "n", "snapshots", "bins", "rank", "repeats", "folds"), 10**6),
+    **dict.fromkeys(("cycles", "width", "channels"), 10**7),
+    **dict.fromkeys(("epochs", "--epochs"), 10**8),
+    "cycles * epochs": 10**9,
+}
+
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:
-    """A whole number of at least `minimum`."""
+    """A whole number of at least `minimum`, and within any of the `LIMITS`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    if int(value) > (most := LIMITS.get(name, math.inf)):
+        raise ValueError(f"{name} is {int(value):,}, and the limit is {most:,}. Ask for fewer.")
     return int(value)
 
 

@@ -1,7 +1,7 @@
 """Atomic writes, and the container of everything that we save: safetensors with a JSON header."""
 
 import errno
-import itertools
+import hashlib
 import json
 import mmap
 import os
@@ -10,15 +10,16 @@ import sys
 import tempfile
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import safetensors
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 PathLike = str | os.PathLike[str]
 
@@ -47,27 +48,34 @@ _DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
+class DamagedFileError(ValueError):
+    @classmethod
+    def of(cls, path: PathLike, cause: Exception) -> "DamagedFileError":
+        why = f"it lacks {cause}" if isinstance(cause, KeyError) else cause
+        return cls(f"{path} is damaged or was edited: {why}. Restore it from a copy.")
+
+
 class Stored(NamedTuple):
     kind: str  # which type `load` rebuilds
     tensors: dict[str, Tensor]
     header: dict[str, Any]  # plain JSON values
 
 
+class Unverified(Stored):
+    """From a file of format version 1, which has no checksum and so may be damaged."""
+
+
 def write_atomically(path: PathLike, content: bytes) -> None:
     """Replace `path` with `content` in one step, so that a failure leaves the old file whole."""
-    _write_pieces(path, [content], len(content))
+    with _replacing(path, len(content)) as file:
+        file.write(content)
 
 
 def write_stored(path: PathLike, stored: Stored) -> None:
     """Streams the tensors. The safetensors writer needs a contiguous CPU copy of all at once."""
-    table: dict[str, Any] = {
-        "__metadata__": {
-            "format": "bnnkit",
-            "format_version": str(FORMAT_VERSION),
-            "kind": stored.kind,
-            "header": json.dumps(stored.header),
-        }
-    }
+    metadata = {"format": "bnnkit", "format_version": str(FORMAT_VERSION), "kind": stored.kind}
+    metadata["header"] = json.dumps(stored.header)
+    table: dict[str, Any] = {}
     # The widest types go first, so that every tensor is aligned.
     tensors = dict(sorted(stored.tensors.items(), key=lambda t: (-t[1].element_size(), t[0])))
     size = 0
@@ -80,12 +88,23 @@ def write_stored(path: PathLike, stored: Stored) -> None:
         span = [size, size := size + tensor.nbytes]
         dtype = _DTYPE_NAMES[tensor.dtype]
         table[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": span}
-    text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
-    head = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-    _write_pieces(
-        path, itertools.chain([head], *map(_bytes_of, tensors.values())), len(head) + size
-    )
+    digest = _digest_of(metadata, table)
+
+    def head() -> bytes:
+        own = metadata | {"checksum": digest.hexdigest()}
+        text = json.dumps({"__metadata__": own} | table, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % _LENGTH_BYTES)
+        return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+    start = len(head())
+    with _replacing(path, start + size) as file:
+        file.seek(start)
+        for tensor in tensors.values():
+            for piece in _bytes_of(tensor):
+                digest.update(piece)
+                file.write(piece)
+        file.seek(0)
+        file.write(head())
 
 
 def read_stored(path: PathLike) -> Stored:
@@ -93,23 +112,43 @@ def read_stored(path: PathLike) -> Stored:
     source = Path(path).expanduser()
     if source.is_dir():
         raise ValueError(f"{source} is a folder. Give the file that `save` wrote.")
-    try:
-        # This checks the table. With "pt" it would fail on a file that is larger than memory.
-        with safetensors.safe_open(source, framework="np") as file:
-            _check_format(source, file.metadata() or {})
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{source} is cut short or is not a safetensors file ({error}). "
-            "Give a file that `save` wrote."
-        ) from None
-    content = _private_map(source)
-    start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
-    table = json.loads(content[_LENGTH_BYTES:start])
-    metadata = table.pop("__metadata__")
-    tensors = {name: _tensor_in(content, start, table[name]) for name in sorted(table)}
+    with source.open("rb") as file:  # One handle, since a run may replace the file meanwhile.
+        try:
+            # This checks the table. With "pt" it would fail on a file that is larger than memory.
+            with safetensors.safe_open(source, framework="np") as checked:
+                version = _version_of(source, checked.metadata() or {})
+        except safetensors.SafetensorError as error:
+            raise ValueError(
+                f"{source} is cut short or is not a safetensors file ({error}). "
+                "Give a file that `save` wrote."
+            ) from None
+        content = _private_map(file)
+        start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+        try:
+            table = json.loads(content[_LENGTH_BYTES:start])
+            metadata = table.pop("__metadata__")
+            checksum = metadata.pop("checksum", None)
+            is_verified = version > 1 or checksum is not None
+            if is_verified and checksum != _checksum_of(file, start, metadata, table):
+                raise ValueError("its content does not match its checksum")
+            tensors = {name: _tensor_in(content, start, table[name]) for name in sorted(table)}
+            kind, header = metadata["kind"], dict(json.loads(metadata["header"]))
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise DamagedFileError.of(source, error) from None
     if len(content) <= _LAZY_BYTES or sys.platform == "win32":  # It cannot replace a mapped file.
         tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-    return Stored(metadata["kind"], tensors, json.loads(metadata["header"]))
+    return (Stored if is_verified else Unverified)(kind, tensors, header)
+
+
+@contextmanager
+def blaming_damage(path: PathLike, stored: Stored) -> Iterator[None]:
+    """Without a checksum, damage shows only when the content is used."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        if isinstance(stored, Unverified):
+            raise DamagedFileError.of(path, error) from error
+        raise
 
 
 def newer_version(path: Path, version: int) -> ValueError:
@@ -147,7 +186,8 @@ def unnest(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}
 
 
-def _write_pieces(path: PathLike, pieces: Iterable[bytes | memoryview], size: int) -> None:
+@contextmanager
+def _replacing(path: PathLike, size: int) -> Iterator[IO[bytes]]:
     target = Path(path).expanduser()
     if target.is_dir():
         raise ValueError(f"{target} is a folder. Give the name of a file.")
@@ -162,7 +202,7 @@ def _write_pieces(path: PathLike, pieces: Iterable[bytes | memoryview], size: in
         raise OSError(errno.ENOSPC, no_space)
     try:
         with partial.open("wb") as file:
-            file.writelines(pieces)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
@@ -191,11 +231,28 @@ def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:
         yield from _bytes_of(part)
 
 
-def _private_map(source: Path) -> mmap.mmap:
-    with source.open("rb") as file:
-        if sys.platform == "linux":  # Otherwise it refuses a map that is larger than memory.
-            return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+def _digest_of(metadata: Mapping[str, str], table: Mapping[str, Any]) -> Any:
+    """The checksum before the tensors' bytes. It does not depend on how a writer lays them out."""
+    forms = {name: [entry["dtype"], entry["shape"]] for name, entry in table.items()}
+    return hashlib.sha256(json.dumps([metadata, forms], sort_keys=True).encode())
+
+
+def _checksum_of(
+    file: IO[bytes], start: int, metadata: Mapping[str, str], table: Mapping[str, Any]
+) -> str:
+    digest = _digest_of(metadata, table)
+    for name in sorted(table, key=lambda name: (-_DTYPES[table[name]["dtype"]].itemsize, name)):
+        first, last = table[name]["data_offsets"]
+        file.seek(start + first)
+        for at in range(first, last, _PIECE_BYTES):
+            digest.update(file.read(min(_PIECE_BYTES, last - at)))
+    return str(digest.hexdigest())
+
+
+def _private_map(file: IO[bytes]) -> mmap.mmap:
+    if sys.platform == "linux":  # Otherwise it refuses a map that is larger than memory.
+        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 def _tensor_in(content: mmap.mmap, start: int, entry: Mapping[str, Any]) -> Tensor:
@@ -207,11 +264,15 @@ def _tensor_in(content: mmap.mmap, start: int, entry: Mapping[str, Any]) -> Tens
     return flat.view(entry["shape"])
 
 
-def _check_format(source: Path, metadata: Mapping[str, str]) -> None:
+def _version_of(source: Path, metadata: Mapping[str, str]) -> int:
     if metadata.get("format") != "bnnkit":
         raise ValueError(
             f"{source} is a safetensors file that bnnkit did not write. "
             "Give a file that `save` wrote."
         )
-    if (version := int(metadata["format_version"])) > FORMAT_VERSION:
-        raise newer_version(source, version)
+    text = metadata.get("format_version", "")
+    if not text.isdecimal() or int(text) < 1:
+        raise DamagedFileError.of(source, ValueError(f"its format version is {text!r}"))
+    if int(text) > FORMAT_VERSION:
+        raise newer_version(source, int(text))
+    return int(text)

@@ -3,13 +3,15 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bnnkit.baselines import SWAG, Ensemble, MCDropout
 from bnnkit.calibration.calibrator import Calibrator
-from bnnkit.files import PathLike, read_stored, unnest
+from bnnkit.files import PathLike, blaming_damage, read_stored, unnest
 from bnnkit.laplace import Laplace
 from bnnkit.memory import fits_with_room
+from bnnkit.model.bnn import BNN
+from bnnkit.model.lifting import check_net
 from bnnkit.posterior.base import Posterior
 from bnnkit.posterior.samples import Origin, Samples
 from bnnkit.schedules import from_record
@@ -33,9 +35,10 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
         >>> samples.save("posterior.safetensors")
         >>> samples = bk.load("posterior.safetensors", net)
     """
-    kind, tensors, header = stored = read_stored(path)
+    kind = (stored := read_stored(path)).kind
     if kind == "calibration":
-        return Calibrator.restore(stored)
+        with blaming_damage(path, stored):
+            return Calibrator.restore(stored)
     if kind.startswith("checkpoint"):
         raise ValueError(
             f"{path} is a checkpoint. Repeat the run's call with checkpoint= set to it."
@@ -45,12 +48,20 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
         raise ValueError(f"{path} holds a {kind!r}, which this bnnkit cannot read. Upgrade bnnkit.")
     if net is None:
         raise TypeError(f"{path} holds weights but no code. Pass the net: bk.load(path, net).")
+    check_net(net.net if isinstance(net, BNN) else net)
+    with blaming_damage(path, stored):
+        return _restored(types[kind], net, stored.tensors, stored.header)
+
+
+def _restored(
+    kind: type[Posterior], net: nn.Module, tensors: dict[str, Tensor], header: dict[str, Any]
+) -> Posterior:
     bnn = restore_model(net, tensors, header["model"])
     own = unnest("state", tensors)
     # Draws that would crowd the device stay in their file.
     fits = fits_with_room(sum(w.nbytes for w in unnest("weights", own).values()), bnn.device)
     own |= {n: t.to(bnn.device) for n, t in own.items() if fits or not n.startswith("weights/")}
-    posterior = types[kind].restore(bnn, own, header)
+    posterior = kind.restore(bnn, own, header)
     if isinstance(posterior, Samples):
         posterior.schedule = from_record(schedule_record(header))
         if origin := origin_record(header):

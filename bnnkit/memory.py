@@ -39,7 +39,7 @@ def allocate(
     if fits_with_room(size, device):
         return torch.empty(shape, dtype=dtype, device=device)
     folder = Path(tempfile.gettempdir())
-    if size <= (free := free_disk(folder)):
+    if size <= min(free := free_disk(folder), _left_of_address_space()):
         return torch.frombuffer(_temporary_map(size, folder), dtype=dtype).view(*shape)
     fix = (
         f"The disk at {folder} has {free / 1e9:,.1f} GB free; the variable TMPDIR chooses "
@@ -53,7 +53,9 @@ def free_memory(device: torch.device) -> float:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return min(psutil.virtual_memory().available, _left_in_control_group())
+    return min(
+        psutil.virtual_memory().available, _left_in_control_group(), _left_of_address_space()
+    )
 
 
 def free_disk(folder: Path) -> float:
@@ -71,6 +73,13 @@ def _temporary_map(size: int, folder: Path) -> mmap.mmap:
         if hasattr(os, "posix_fallocate"):  # A map that meets a full disk kills the process.
             os.posix_fallocate(file.fileno(), 0, size)
         return mmap.mmap(file.fileno(), size)
+
+
+def _left_of_address_space() -> float:
+    """Under `ulimit -v`, which some clusters set."""
+    process = psutil.Process()
+    most = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(process, "rlimit") else -1
+    return math.inf if most < 0 else max(0, most - process.memory_info().vms)
 
 
 def _left_in_control_group() -> float:

@@ -45,6 +45,7 @@ class Cyclical:
         object.__setattr__(self, "has_default_burn_in", self.burn_in is None)
         for name in ("cycles", "epochs", "draws"):
             object.__setattr__(self, name, check_count(name, getattr(self, name)))
+        check_count("cycles * epochs", self.total_epochs)
         object.__setattr__(self, "explore", check_fraction("explore", self.explore))
         object.__setattr__(self, "burn_in", _burn_in(self.burn_in, self.cycles, "cycles"))
 

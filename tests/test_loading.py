@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import bnnkit as bk
-from bnnkit.files import FORMAT_VERSION
-from tests.fixtures.write import build, checkpointed, summary
+from bnnkit.files import FORMAT_VERSION, read_stored
+from tests.fixtures.write import RESUMABLE, build, checkpointed, resumable, summary
 
 FOLDERS = [Path(__file__).parent / f"fixtures/version_{v + 1}" for v in range(FORMAT_VERSION)]
 POSTERIORS = "samples regression ensemble mc_dropout laplace swag mean_field low_rank rank1"
@@ -17,6 +17,9 @@ POSTERIORS = "samples regression ensemble mc_dropout laplace swag mean_field low
 
 def expected(folder, name):
     return torch.tensor(json.loads((folder / "expected.json").read_text())[name])
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:The stored run used Python")
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
@@ -38,3 +41,12 @@ class TestStoredFiles:
         torch.testing.assert_close({name: w[:, :2] for name, w in longer.items()}, earlier)
         with pytest.raises(ValueError, match="is a checkpoint"):
             bk.load(path, build())
+
+
+@pytest.mark.parametrize("name", RESUMABLE)
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_an_unfinished_run_goes_on_to_the_same_result(folder, name, tmp_path):
+    path = shutil.copy(folder / f"unfinished/{name}.safetensors", tmp_path)
+    assert not read_stored(path).header["is_finished"]
+    found = torch.tensor(summary(resumable(name, path)))
+    torch.testing.assert_close(found, expected(folder, f"resumed {name}"), rtol=1e-3, atol=1e-3)

@@ -39,8 +39,8 @@ class MCDropout(Posterior):
     kind = "mc_dropout"
     _mode = "dropout"
     single_fit = (
-        "Dropout masks are independent draws around one fit, so they would pass R̂ however wrong "
-        "the fit. Judge them by their scores on held-out data."
+        "Dropout masks are independent draws around one fit, so they would pass R-hat however "
+        "wrong the fit. Judge them by their scores on held-out data."
     )
 
     def __init__(self, nets: Ensemble, rates: dict[str, float]) -> None:

@@ -35,8 +35,8 @@ class SWAG(Posterior):
     kind = "swag"
     default_draws = 30
     single_fit = (
-        "SWAG's draws come from one fitted Gaussian, so they would pass R̂ however wrong the fit. "
-        "Judge them by their scores on held-out data."
+        "SWAG's draws come from one fitted Gaussian, so they would pass R-hat however wrong the "
+        "fit. Judge them by their scores on held-out data."
     )
 
     def __init__(

@@ -47,7 +47,7 @@ class Ensemble(Samples):
 
     kind = "ensemble"
     single_fit = (
-        "Trained nets are optima, not a chain of draws, so R̂ cannot judge them. "
+        "Trained nets are optima, not a chain of draws, so R-hat cannot judge them. "
         "Judge them by their scores on held-out data."
     )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bnnkit.checks import listed
 from bnnkit.data.arrays import as_tensor, is_pandas
-from bnnkit.files import PathLike, Stored, read_stored, write_stored
+from bnnkit.files import PathLike, Stored, blaming_damage, read_stored, write_stored
 from bnnkit.metrics.probabilities import ClassProbabilities, as_probabilities
 from bnnkit.posterior.prediction import ClassPrediction, Prediction
 
@@ -116,7 +116,9 @@ def load(path: PathLike) -> Calibrator:
         >>> cal.save("calibration.safetensors")
         >>> cal = bk.calibration.load("calibration.safetensors")
     """
-    return Calibrator.restore(read_stored(path))
+    stored = read_stored(path)
+    with blaming_damage(path, stored):
+        return Calibrator.restore(stored)
 
 
 def class_texts(table: ClassProbabilities) -> tuple[str, ...] | None:

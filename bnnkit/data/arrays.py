@@ -16,6 +16,25 @@ def is_pandas(values: object) -> bool:
     return hasattr(values, "iloc")
 
 
+def as_pandas(values: Any) -> Any:
+    """A frame or a column of polars or Arrow as that of pandas; anything else as it is."""
+    library = type(values).__module__.partition(".")[0]
+    if library not in ("polars", "pyarrow"):
+        return values
+    if not hasattr(values, "to_pandas"):
+        raise TypeError(f"A {library} {type(values).__name__} holds no rows yet. Collect it first.")
+    if library == "pyarrow":
+        return values.to_pandas()
+    import pandas as pd  # polars' own to_pandas needs pyarrow.
+
+    if not hasattr(values, "columns"):
+        categories = getattr(values.dtype, "categories", None)  # a Series, for an Enum
+        is_enum = hasattr(categories, "to_list")
+        dtype = pd.CategoricalDtype(categories.to_list()) if is_enum else None
+        return pd.Series(values.to_numpy(), name=values.name, dtype=dtype)
+    return pd.DataFrame({name: as_pandas(values[name]) for name in values.columns})
+
+
 def is_reordered(index: Any, y: Any) -> bool:
     """Whether `y` is a pandas object with the labels of `index` in another order."""
     if index is None or not is_pandas(y) or len(index) != len(y) or index.equals(y.index):
@@ -25,17 +44,23 @@ def is_reordered(index: Any, y: Any) -> bool:
 
 def column_names(values: object) -> tuple[str, ...] | None:
     """The columns of a DataFrame, as text so that they can be saved."""
-    columns = getattr(values, "columns", None)
+    columns = getattr(as_pandas(values), "columns", None)
     return None if columns is None else tuple(str(column) for column in columns)
 
 
 def in_column_order(values: Any, columns: tuple[str, ...] | None, name: str) -> Any:
     """A DataFrame with its columns as they were in training; anything else as it is."""
+    values = as_pandas(values)
     found = column_names(values)
     if columns is None or found is None or found == columns:
         return values
     if len(set(found)) < len(found):
         raise ValueError(f"{name} repeats a column name: {listed(found)}. Make the names unique.")
+    if len(set(columns)) < len(columns):
+        raise ValueError(
+            f"The model was fitted on the columns {listed(columns)}, which repeat a name, and "
+            f"{name} has {listed(found)}. Give the same columns in the same order."
+        )
     missing = [column for column in columns if column not in found]
     if missing:
         raise ValueError(
@@ -48,11 +73,13 @@ def in_column_order(values: Any, columns: tuple[str, ...] | None, name: str) -> 
 def as_tensor(values: Any, name: str) -> Tensor:
     """A tensor of the same numbers. Missing values become NaN."""
     if isinstance(values, Tensor):
+        _check_plain(values, name)
         return values.detach()
+    values = as_pandas(values)
     if hasattr(values, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
-        values = [row.numpy(force=True) for row in values]
+        values = [as_tensor(row, name).numpy(force=True) for row in values]
     try:
         array = _from_pandas(values, name) if is_pandas(values) else np.asarray(values)
         if array.dtype.kind == "O" and array.ndim:
@@ -98,6 +125,20 @@ def padded(pieces: Sequence[Tensor], dim: int = 0, fill: float | None = None) ->
                     piece.narrow(axis, own, size - own).fill_(fill)
         grown.append(piece)
     return torch.cat(grown, dim)
+
+
+def _check_plain(values: Tensor, name: str) -> None:
+    if values.is_nested:
+        kind, fix = "nested", "Pad it, as with to_padded_tensor"
+    elif values.layout != torch.strided:
+        kind, fix = "sparse", f"Pass {name}.to_dense()"
+    elif values.is_complex():
+        kind, fix = "complex", f"Pass torch.view_as_real({name})"
+    elif values.is_quantized:
+        kind, fix = "quantized", f"Pass {name}.dequantize()"
+    else:
+        return
+    raise TypeError(f"{name} is a {kind} tensor, and only dense, real ones can be used. {fix}.")
 
 
 def _from_pandas(values: Any, name: str) -> np.ndarray:

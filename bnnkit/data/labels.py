@@ -1,6 +1,8 @@
 """Users' targets to tensors of the exact shape that a likelihood needs, never by broadcasting."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,14 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import listed
-from bnnkit.data.arrays import as_tensor, check_finite, in_column_order, is_pandas, is_reordered
+from bnnkit.data.arrays import (
+    as_pandas,
+    as_tensor,
+    check_finite,
+    in_column_order,
+    is_pandas,
+    is_reordered,
+)
 from bnnkit.errors import warn
 
 Classes = tuple[Any, ...]
@@ -16,8 +25,10 @@ Classes = tuple[Any, ...]
 
 def find_classes(y: Any, shape: Sequence[int], num_classes: int) -> Classes | None:
     """The labels in the order of the net's outputs, or None where they are indices already."""
+    y = as_pandas(y)
+    check_no_missing_label(y)
     if isinstance(y, Tensor):
-        return _numbered_otherwise(y.unique().tolist(), num_classes)
+        return _numbered_otherwise(as_tensor(y, "y").unique().tolist(), num_classes)
     if columns := _class_columns(y, shape):
         are_names = len(columns) == num_classes and set(columns) != set(range(num_classes))
         return _checked_labels(columns) if are_names else None
@@ -34,6 +45,11 @@ def find_classes(y: Any, shape: Sequence[int], num_classes: int) -> Classes | No
         classes = sorted({str(label) for label in labels if isinstance(label, str)})
         if not classes:
             return _numbered_otherwise(labels, num_classes)
+        if "nan" in classes:
+            warn(
+                f"Row {labels.index('nan')} of y has the label 'nan', which is taken for a class. "
+                "If it marks a missing label, drop those rows."
+            )
     if len(classes) != num_classes:
         raise ValueError(
             f"y has {len(classes)} classes ({listed(classes)}), but the net has outputs for "
@@ -47,6 +63,8 @@ def class_indices(
     y: Any, shape: Sequence[int], num_classes: int, classes: Classes | None = None
 ) -> Tensor:
     """Labels as int64 indices on the CPU. `classes` holds the labels that the indices stand for."""
+    y = as_pandas(y)
+    check_no_missing_label(y)
     columns = _class_columns(y, shape)
     if columns and (classes or set(columns) <= set(range(num_classes))):
         y = np.array(columns, dtype=object)[_from_one_hot(as_tensor(y, "y")).numpy()]
@@ -73,6 +91,24 @@ def real_targets(y: Any, shape: Sequence[int], columns: tuple[str, ...] | None =
     targets = as_tensor(in_column_order(y, columns, "y"), "y").cpu()
     check_finite(targets, "y")
     return _reshaped(targets if targets.is_floating_point() else targets.double(), shape)
+
+
+def check_no_missing_label(y: Any) -> None:
+    """Among text, NumPy would turn NaN into the label "nan"."""
+    if not isinstance(y, list | tuple) and getattr(getattr(y, "dtype", None), "kind", "") != "O":
+        return
+    if len(y) and isinstance(next(iter(y)), Tensor):
+        return
+    array = np.asarray(y, dtype=object)
+    labels = array.ravel().tolist()
+    if not any(isinstance(label, str) for label in labels):
+        return
+    for place, label in enumerate(labels):
+        if not isinstance(label, str) and str(label) in ("None", "nan", "<NA>"):
+            raise ValueError(
+                f"Row {place * len(array) // array.size} of y has the label {label}, which means "
+                "that it is missing. Fill it in or drop the row."
+            )
 
 
 def warn_if_reordered(index: Any, y: Any) -> None:
@@ -112,8 +148,8 @@ def _checked_labels(classes: Sequence[Any]) -> Classes:
 
 def _look_up(y: Any, ndim: int, classes: Classes | None) -> Tensor:
     if isinstance(y, Tensor) and classes is None:
-        return y.detach()
-    array = np.asarray(y.numpy(force=True) if isinstance(y, Tensor) else y)
+        return as_tensor(y, "y")
+    array = np.asarray(as_tensor(y, "y").numpy(force=True) if isinstance(y, Tensor) else y)
     labels = array.ravel().tolist()
     is_text = any(isinstance(label, str) for label in labels)
     if classes is None:
@@ -124,9 +160,11 @@ def _look_up(y: Any, ndim: int, classes: Classes | None) -> Tensor:
             )
         return as_tensor(y if array.dtype.kind == "O" else array, "y")
     is_one_hot = array.ndim > ndim and array.shape[-1] == len(classes)
-    if not is_text and (is_one_hot or isinstance(classes[0], str)):
-        return as_tensor(array, "y")
     index = {label: place for place, label in enumerate(classes)}
+    if not is_text and (is_one_hot or isinstance(classes[0], str)):
+        index = _numerals(classes)  # Among texts such as "10", the number 10 is no index.
+        if is_one_hot or all(number == place for number, place in index.items()):
+            return as_tensor(array, "y")
     for place, label in enumerate(labels):
         if label not in index:
             raise ValueError(
@@ -134,6 +172,16 @@ def _look_up(y: Any, ndim: int, classes: Classes | None) -> Tensor:
                 f"not among the classes {listed(classes)}. Correct it or drop the row."
             )
     return torch.tensor([index[label] for label in labels]).reshape(array.shape)
+
+
+def _numerals(classes: Classes) -> dict[Any, int]:
+    """The place of each class that reads as a number, by that number."""
+    found = {}
+    for place, label in enumerate(classes):
+        with suppress(ValueError):
+            if math.isfinite(number := float(label)):
+                found[number] = place
+    return found
 
 
 def _from_one_hot(labels: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from bnnkit.checks import listed
-from bnnkit.data.arrays import is_pandas, is_reordered
-from bnnkit.data.inputs import Inputs, Ragged, as_rows, join_rows, row_shapes
+from bnnkit.data.arrays import as_pandas, is_pandas, is_reordered
+from bnnkit.data.inputs import Inputs, Ragged, as_rows, join_rows, named_inputs, row_shapes
+from bnnkit.data.loaders import Plan, rows_of, usable_here, worker_options
 from bnnkit.data.weights import joined_targets, with_weights
 
 _TARGET_KEYS = ("y", "label", "labels", "target", "targets")
 _SCAN_ROWS = 256
+_MOST_JOINED = 2**26  # bytes of a loader's inputs that are predicted at once
 
 
 @dataclass(frozen=True)
@@ -26,28 +29,45 @@ class LazyRows:
     rows: list[int]
     collate: Any = None
     workers: int = 0
+    worker_options: tuple[tuple[str, Any], ...] = ()
 
     def read(self, plan: Iterable[Sequence[int]]) -> Iterator[tuple[Inputs, Any]]:
         """One (x, y) for each list of places in `plan`."""
-        loader = torch_data.DataLoader(
-            self.dataset,
-            batch_sampler=[[self.rows[place] for place in places] for places in plan],
-            collate_fn=self.collate or _stacked,
-            num_workers=self.workers,
-            # Only workers need a seed. Drawing one would shift the dropout masks of the run.
-            generator=None if self.workers else torch.Generator(),
-        )
-        return (_split_batch(batch) for batch in loader)
+        return map(_split_batch, self.batches(plan))
+
+    def batches(self, plan: Iterable[Sequence[int]]) -> Iterator[Any]:
+        """As they are collated. Reads that overlap take a loader each."""
+        loader = self._idle_loaders.pop() if self._idle_loaders else self._new_loader()
+        loader.batch_sampler.batches = [[self.rows[place] for place in places] for places in plan]
+        try:
+            yield from loader
+        finally:
+            self._idle_loaders.append(loader)
 
     def scan(self) -> Iterator[tuple[Inputs, Any]]:
         """Every row once, in order."""
+        return self.read(self.in_runs(_SCAN_ROWS))
+
+    def in_runs(self, size: int) -> Iterator[range]:
         places = range(len(self.rows))
-        return self.read(places[start : start + _SCAN_ROWS] for start in places[::_SCAN_ROWS])
+        return (places[start : start + size] for start in places[::size])
+
+    @cached_property
+    def _idle_loaders(self) -> list[Any]:
+        return []
+
+    def _new_loader(self) -> Any:
+        options = usable_here(self.workers, dict(self.worker_options))
+        collate = self.collate or _stacked
+        return torch_data.DataLoader(
+            self.dataset, batch_sampler=Plan(), collate_fn=collate, **options
+        )
 
 
 def open_data(data: Any) -> tuple[Any, Any] | LazyRows:
     if isinstance(data, torch_data.DataLoader | torch_data.Dataset):
         source = _open_loader(data)
+        source.rows.sort()  # The loader's order must not change the posterior.
         if not source.rows:
             raise ValueError("The data has no rows. Pass at least one.")
         dataset, rows = source.dataset, source.rows
@@ -65,7 +85,7 @@ def open_data(data: Any) -> tuple[Any, Any] | LazyRows:
             "data must be a pair (x, y), a triple (x, y, weights), a list of such pairs, a Dataset "
             f"or a DataLoader, got {type(data).__name__}{length}."
         )
-    x, y, *weights = data
+    x, y, *weights = data[0], *map(as_pandas, data[1:])
     if isinstance(x, Ragged):
         return x.source
     if is_pandas(x) and is_reordered(x.index, y):
@@ -89,6 +109,36 @@ def held_out(data: Any) -> tuple[Any, Any]:
     return ragged, joined_targets(targets)
 
 
+def input_chunks(data: Any) -> Iterator[Inputs]:
+    """The inputs of a Dataset or a DataLoader, which may lack targets, in chunks of one shape."""
+    chunk: list[Inputs] = []
+    size = 0
+    for batch in _collated(data):
+        if isinstance(batch, Mapping):
+            x = as_rows({key: value for key, value in batch.items() if key not in _TARGET_KEYS})
+        else:
+            x = as_rows(batch[0] if isinstance(batch, tuple | list) else batch)
+        if chunk and (size > _MOST_JOINED or row_shapes(x) != row_shapes(chunk[0])):
+            yield join_rows(chunk)
+            chunk, size = [], 0
+        chunk.append(x)
+        size += sum(tensor.nbytes for tensor in named_inputs(x).values())
+    if not chunk:
+        raise ValueError("The data has no rows. Pass at least one.")
+    yield join_rows(chunk)
+
+
+def _collated(data: Any) -> Iterable[Any]:
+    """All batches, in an order that is the same each time."""
+    if isinstance(data, torch_data.IterableDataset):
+        return torch_data.DataLoader(data, _SCAN_ROWS, collate_fn=_stacked)
+    if not isinstance(data, torch_data.DataLoader):
+        return (source := _open_loader(data)).batches(source.in_runs(_SCAN_ROWS))
+    if data.batch_sampler is None or isinstance(data.dataset, torch_data.IterableDataset):
+        return data
+    return (source := _open_loader(data)).batches(source.in_runs(data.batch_size or _SCAN_ROWS))
+
+
 def _open_loader(data: Any) -> LazyRows:
     dataset = data.dataset if isinstance(data, torch_data.DataLoader) else data
     if isinstance(dataset, torch_data.IterableDataset) or not hasattr(dataset, "__len__"):
@@ -98,22 +148,8 @@ def _open_loader(data: Any) -> LazyRows:
         )
     if dataset is data:
         return LazyRows(dataset, list(range(len(dataset))))
-    if data.batch_sampler is None:
-        raise ValueError("The DataLoader has batch_size=None. Give it a batch size.")
-    # The loader says which rows count. Their order, and drop_last, must not change the posterior.
-    sampler = getattr(data.batch_sampler, "sampler", None)
-    with torch.random.fork_rng(devices=[]):
-        drawn = sampler if sampler is not None else (i for b in data.batch_sampler for i in b)
-        rows = sorted(int(row) for row in drawn)
-    if len(set(rows)) < len(rows):
-        raise ValueError(
-            "The DataLoader's sampler repeats rows, which would count them twice in the "
-            "posterior. Use one that visits each row once, such as shuffle=True. To make some "
-            "rows count more, give row weights, data=(x, y, weights), or the likelihood's "
-            "class_weight."
-        )
     collate = None if data.collate_fn is torch_data.default_collate else data.collate_fn
-    return LazyRows(dataset, rows, collate, data.num_workers)
+    return LazyRows(dataset, rows_of(data), collate, data.num_workers, worker_options(data))
 
 
 def _is_list_of_items(data: Any) -> bool:

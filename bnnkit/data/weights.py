@@ -20,7 +20,7 @@ from bnnkit.data.arrays import (
     is_reordered,
     padded,
 )
-from bnnkit.data.labels import Classes, class_indices
+from bnnkit.data.labels import Classes, check_no_missing_label, class_indices
 
 IGNORED_LABEL = -100  # as in torch's cross-entropy
 SKIP_MISSING = ' To leave out missing targets, give the likelihood missing="skip".'
@@ -54,7 +54,9 @@ def joined_targets(pieces: Sequence[Any]) -> Any:
     """The targets of several batches. Shorter ones are padded with targets of weight 0."""
     parts, given = zip(*map(apart, pieces), strict=True)
     if len({np.shape(part)[1:] for part in parts}) == 1:
-        is_tensor = isinstance(parts[0], Tensor)
+        is_tensor = all(isinstance(part, Tensor) for part in parts)
+        if not is_tensor:
+            check_no_missing_label(np.concatenate([np.asarray(p, dtype=object) for p in parts]))
         y = torch.cat(parts) if is_tensor else np.concatenate(parts)
         return (
             y if given[0] is None else Weighted(y, padded([as_tensor(w, "weights") for w in given]))

@@ -1,5 +1,6 @@
 """All that a worker needs, checked once in the driver, and how it runs one cell."""
 
+import copy
 import inspect
 import math
 import signal
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from bnnkit.data import held_out
 from bnnkit.data.inputs import Ragged, as_inputs, check_inputs_finite, map_inputs, slice_rows
@@ -156,6 +158,9 @@ def prepare_job(
     """The model meets the data here, so that no mistake waits for the end of a fit."""
     check_net(net)
     net = copy_of(net).cpu()  # Each worker moves it to its own device.
+    if isinstance(train, DataLoader):
+        train = copy.copy(train)
+        train._iterator = None  # Persistent workers that are running cannot be sent anywhere.
     with seeded(0, torch.device("cpu")), torch.inference_mode(False), torch.no_grad():
         priors = {cell.labels["prior"]: cell.prior for cell in cells}
         for label, prior in reversed(priors.items()):

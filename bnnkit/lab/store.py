@@ -11,12 +11,14 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import bnnkit
 from bnnkit.baselines import train
 from bnnkit.data.sources import LazyRows, open_data
 from bnnkit.errors import warn
@@ -67,7 +69,7 @@ def identify_cells(job: Job, fingerprint: Fingerprints) -> list[Identity]:
     ]
 
 
-def key_of(identity: Mapping[str, str]) -> str:
+def key_of(identity: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -96,7 +98,7 @@ def _training_data(data: Any, fingerprint: Fingerprints) -> str:
     own = Fingerprints()
     first, again = (_rows(source, own, most=1) for _ in range(2))
     rows = _rows(source, own, targets_only=first != again)
-    digest = own((source, batch_size, rows))
+    digest = own((replace(source), batch_size, rows))
     fingerprint.modules |= own.modules
     return digest
 
@@ -112,6 +114,7 @@ def _rows(
 class CellStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.writers: set[tuple[str, int]] = set()  # the release and format of each cell in use
 
     def read(self, key: str) -> Outcome | None:
         path = self.folder / f"{key}.json"
@@ -122,6 +125,12 @@ class CellStore:
             if record["format"] != _FORMAT:
                 raise ValueError(f"its format is {record['format']!r}")
             if (version := record["format_version"]) <= FORMAT_VERSION:
+                checksum = record.pop("checksum", None)
+                if (version != 1 or checksum) and checksum != key_of(record):
+                    raise ValueError("its content does not match its checksum")
+                if key_of(record["identity"]) != key:
+                    raise ValueError("it is another cell's file")
+                self.writers.add((record.get("release", FIRST_RELEASE), version))
                 return _outcome(record)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             warn(f"{path} is damaged ({error!r}), so its cell runs again.")
@@ -132,6 +141,7 @@ class CellStore:
         record = {
             "format": _FORMAT,
             "format_version": FORMAT_VERSION,
+            "release": bnnkit.__version__,
             "labels": {name: _stored(label) for name, label in labels.items()},
             "identity": identity,
             "verdict": outcome.verdict,
@@ -141,7 +151,9 @@ class CellStore:
             "seconds": outcome.seconds,
             "warnings": outcome.warnings,
         }
-        text = json.dumps(record, indent=1, allow_nan=False, default=str) + "\n"
+        record = json.loads(json.dumps(record, allow_nan=False, default=str))
+        text = json.dumps(record | {"checksum": key_of(record)}, indent=1) + "\n"
+        self.writers.add((bnnkit.__version__, FORMAT_VERSION))
         write_atomically(self.folder / f"{key_of(identity)}.json", text.encode())
 
     def warn_of_other_weights(self, missing: Iterable[Identity]) -> None:

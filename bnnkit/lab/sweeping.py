@@ -26,6 +26,10 @@ from bnnkit.runtime import choose_seed
 from bnnkit.storage.fingerprint import Fingerprints
 
 _DEFAULT_LIKELIHOOD = Categorical()
+_MIXED_RELEASES = (
+    "Some cells in {} were fitted by another release of bnnkit, whose methods may differ. "
+    "For an even comparison, pass a new out= folder."
+)
 _MOST_WARNINGS = 5  # The page has all.
 
 
@@ -85,6 +89,8 @@ def sweep(
     design = Design(list(priors), labels, _metrics(job), repeats, has_baseline)
     table = tabulate(cells, outcomes, design)
     notes = _notes(outcomes, idle_settings(table, design))
+    if store is not None and len(store.writers) > 1:
+        notes.insert(0, _MIXED_RELEASES.format(store.folder))
     for note in notes[:_MOST_WARNINGS]:
         warn(note)
     return Study(table, design, _facts(job, priors, has_baseline), notes)

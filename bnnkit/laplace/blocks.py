@@ -91,6 +91,7 @@ class Spread(NamedTuple):
     basis: Tensor | None  # [runs, width, width], one for all runs, or None for the identity
     shape: torch.Size  # of the outputs
     dim: int  # along which their runs lie
+    joint: Tensor | None = None  # [draws, runs, width]: from draws of the weights
 
     def marginal(self) -> Tensor:
         """Shaped like the outputs."""
@@ -107,11 +108,12 @@ class Spread(NamedTuple):
     def deviations(self, normals: Tensor) -> Tensor:
         """[draws, width] to [draws, *shape], by the one square root that is symmetric."""
         scale = self.variances.sqrt().unsqueeze(1)
-        runs = (
-            normals * scale
-            if self.basis is None
-            else (normals @ self.basis * scale) @ self.basis.mT
-        )
+        if self.joint is not None:
+            runs = self.joint.transpose(0, 1)
+        elif self.basis is None:
+            runs = normals * scale
+        else:
+            runs = (normals @ self.basis * scale) @ self.basis.mT
         dim = self.dim % len(self.shape) + 1
         return from_runs(runs.transpose(0, 1), (len(normals), *self.shape), dim)
 
@@ -134,6 +136,23 @@ def spread_of(local: Local, blocks: Sequence[Block], plan: Plan) -> Callable[[fl
         return Spread(variances.where(is_finite, torch.nan).to(basis), basis, *layout)
 
     return spread
+
+
+def shifts_of(local: Local, steps: Sequence[Tensor]) -> Tensor:
+    """J z as [draws, values], run by run, for whitened steps z of [draws, size] per block."""
+    total = local.outputs.new_zeros(len(steps[0]), local.outputs.numel())
+    for jacobian, step in zip(local.jacobians, steps, strict=True):
+        inputs = jacobian.inputs
+        matrices = step.to(inputs).view(len(step), inputs.shape[2], -1, inputs.shape[3])
+        if isinstance(jacobian, HeadJacobian):
+            shift = torch.einsum("blgi,dgoi->dblo", inputs, matrices)
+        elif jacobian.is_shared or inputs.shape[3] == 1:
+            shift = torch.einsum("kbw,dw->dbk", jacobian.dense(), matrices.flatten(1))
+        else:  # Draw by draw, so that the layer's activations are held only once.
+            moved = (torch.einsum("blgi,goi->blgo", inputs, matrix) for matrix in matrices)
+            shift = torch.stack([torch.einsum("kblgo,blgo->bk", jacobian.grads, m) for m in moved])
+        total += shift.reshape(total.shape)
+    return total
 
 
 def _projected(

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from bnnkit.checks import check_choice, listed
+from bnnkit.laplace.leave_one_out import errors_on_new_rows
 from bnnkit.laplace.linearisation import CentredNet, Linearisation
 from bnnkit.laplace.planning import Subset, make_plan
 from bnnkit.laplace.posterior import Laplace
 from bnnkit.laplace.survey import survey, warn_if_untrained
-from bnnkit.laplace.tuning import Tuned, adjusted, by_validation
+from bnnkit.laplace.tuning import Tuned, adjusted, by_validation, matching
 from bnnkit.model.binding import bind
 from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.posterior.base import Draw
@@ -57,9 +58,9 @@ def laplace(
         validation: Held-out data for tune="validation". Never the test data.
         link: How classes are predicted from Gaussian logits: by Monte Carlo, or by the probit
             formula, which ignores their correlations and cannot split the entropy.
-        adjust: For a classifier under tune="marglik": raise the precision or shrink the logits, so
-            that the entropy of the predictions matches the loss expected on new rows. False gives
-            the textbook result, which is far too unsure for a net that separates its training rows.
+        adjust: Under tune="marglik", make the uncertainty match the loss expected on new rows: of
+            a classifier by its precision or logits, and of a net that can overfit a small table
+            by its precision and noise. False gives the textbook result, often far too unsure.
         batch_size: How many rows are read at once. The result does not depend on it.
         seed: For a Dataset's random transforms. The fit itself is not random.
 
@@ -88,9 +89,14 @@ def laplace(
         warn_if_untrained(linear, run.batches, found)
         if tune == "marglik" and found.evidence.distance == 0:
             tune = None  # The evidence would shrink a prior that is centred on the fit to a point.
-        adjust = adjust and tune == "marglik" and bnn.likelihood.task == "classification"
+        adjust, errors = adjust and tune == "marglik", None
+        if adjust and bnn.likelihood.is_quadratic and not run.batches.rows.weighted:
+            errors = errors_on_new_rows(net, run.batches, found.sites)
+        adjust = errors is not None or (adjust and bnn.likelihood.task == "classification")
         if held_out is not None:
             tuned = by_validation(linear, found, replace(run.batches, rows=held_out), link)
+        elif errors is not None:
+            tuned = matching(linear, found, run.batches, errors)
         elif adjust:
             tuned = adjusted(linear, found, run.batches, link)
         elif tune == "marglik":
@@ -98,8 +104,9 @@ def laplace(
         else:
             tuned = Tuned(1.0, found.evidence.best_noise(1.0))
     weights = dict(net.centre.weights)
-    for name, value in zip(bnn.likelihood_sites, found.sites, strict=True):
-        weights[name] = (value + math.log(tuned.noise)).to(run.bnn.dtype)
+    sites = tuned.sites or [value + math.log(tuned.noise) for value in found.sites]
+    for name, value in zip(bnn.likelihood_sites, sites, strict=True):
+        weights[name] = value.to(run.bnn.dtype)
     settings = {"structure": structure, "subset": subset, "tune": tune, "link": link}
     return Laplace(
         Linearisation(CentredNet(run.bnn, Draw(weights, net.centre.statistics)), plan),

@@ -16,6 +16,7 @@ from bnnkit.posterior.base import make_prediction, room_for_outputs
 from bnnkit.posterior.prediction import ClassPrediction, Prediction, RegressionPrediction, under
 
 MOST_KEPT_DRAWS = 2**26  # numbers. Beyond it, a prediction of classes keeps only their summary.
+_MOST_STRATIFIED = 2**22  # normals. Sorting more would take longer than the prediction.
 
 Pieces = Iterable[tuple[Tensor, Spread]]
 
@@ -60,6 +61,9 @@ def shared_normals(
     of them their covariance is exactly the identity.
     """
     pairs = (count + 1) // 2
+    if pairs * width > _MOST_STRATIFIED:
+        half = torch.randn(pairs, width, generator=generator, device=generator.device, dtype=dtype)
+        return torch.cat([half, -half])[:count]
     ranks, signs = torch.rand(2, pairs, width, generator=generator, device=generator.device)
     half = ndtri(0.5 + (ranks.argsort(0).double() + 0.5) / (2 * pairs)).copysign(signs - 0.5)
     half = half / half.square().mean(0).sqrt()

@@ -1,7 +1,8 @@
 """The result of `laplace`: a posterior and a Pyro guide."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, Self
 
 import pyro
@@ -20,7 +21,7 @@ from bnnkit.data.inputs import (
 )
 from bnnkit.files import nest, unnest
 from bnnkit.laplace import links
-from bnnkit.laplace.blocks import Block, spread_of
+from bnnkit.laplace.blocks import Block, shifts_of, spread_of
 from bnnkit.laplace.linearisation import CentredNet, Linearisation, Plan
 from bnnkit.laplace.planning import MOST_OUTPUTS
 from bnnkit.layout import Layout
@@ -29,6 +30,9 @@ from bnnkit.model.bnn import BNN
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction
 
+Steps = Callable[[], Iterable[list[Tensor]]]  # groups of whitened draws, by block
+
+_MOST_HELD = 2**24  # numbers in a group of draws
 _NUMBERS = ("precision_factor", "logit_scale", "log_evidence")
 _STRUCTURES = {"diag": "diagonal", "kron": "Kronecker-factored", "full": "full"}
 _TUNINGS = {
@@ -41,8 +45,10 @@ _TUNINGS = {
 class Laplace(Posterior):
     """A Gaussian around trained weights, as `bk.guides.laplace` returns it.
 
-    `predict` linearises the net. `sample`, `to_module` and the Pyro guide give weights, which
-    often fit badly when they are run through the net itself, unless only the last layer is random.
+    `predict` linearises the net. For real values, each of its `draws` is one function over all
+    the rows. Those of classes hold for each row alone. `sample`, `to_module` and the Pyro guide
+    give weights, which often fit badly when they are run through the net itself, unless only the
+    last layer is random.
 
     Attributes:
         log_evidence: The Laplace estimate of log p(y | x), under the tuned prior and noise.
@@ -182,12 +188,15 @@ class Laplace(Posterior):
         return tensors, state | {name: getattr(self, name) for name in _NUMBERS}
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
-        bnn, normals = self.bnn, None
-        if self.settings["link"] == "mc" or bnn.likelihood.task != "classification":
+        bnn, normals, steps = self.bnn, None, None
+        if bnn.likelihood.task != "classification":
+            seed = torch.randint(2**31, (), generator=generator, device=generator.device)
+            steps = self._steps(count, int(seed))
+        if self.settings["link"] == "mc" or steps is not None:
             normals = links.shared_normals(count, self._linear.plan.width, generator, bnn.dtype)
         model = BNN(bnn.network, bnn.sites, bnn.likelihood.on_logits(), bnn.schema)
         sites = [value.cpu() for value in bnn.likelihood_values(self._centre.weights)]
-        pieces, rows = self._pieces(x), count_rows(x)
+        pieces, rows = self._pieces(x, steps=steps), count_rows(x)
         return links.predict(model, pieces, rows, normals, self.logit_scale, sites, index)
 
     def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
@@ -196,11 +205,31 @@ class Laplace(Posterior):
             latent = scales * torch.empty_like(scales).normal_(generator=generator)
             yield Draw(self._weights_at(latent), self._centre.statistics)
 
-    def _pieces(self, x: Inputs, linear: Linearisation | None = None) -> links.Pieces:
+    def _pieces(
+        self, x: Inputs, linear: Linearisation | None = None, steps: Steps | None = None
+    ) -> links.Pieces:
         convert, linear = self.bnn.conversion(x), linear or self._linear
         for local, _ in linear.pieces((convert(piece), None) for _, piece in in_pieces(x)):
-            spread = spread_of(local, self._blocks, linear.plan)
-            yield local.outputs, spread(self.precision_factor)
+            spread = spread_of(local, self._blocks, linear.plan)(self.precision_factor)
+            if steps is not None:
+                shifts = torch.cat([shifts_of(local, group) for group in steps()])
+                spread = spread._replace(joint=shifts.view(len(shifts), -1, linear.plan.width))
+            yield local.outputs, spread
+
+    def _steps(self, count: int, seed: int) -> Steps:
+        """The same `count` draws on each call. If they are large, they are made anew in groups."""
+        scales = self._scales()
+        most = 2 * max(1, _MOST_HELD // (2 * len(scales)))
+
+        def groups() -> Iterator[list[Tensor]]:
+            generator = torch.Generator(self.bnn.device).manual_seed(seed)
+            for start in range(0, count, most):
+                size = min(most, count - start)
+                normals = links.shared_normals(size, len(scales), generator, scales.dtype)
+                yield self._whitened(scales * normals)
+
+        made = cache(lambda: list(groups()))  # at first use, once the result is known to fit
+        return groups if count > most else made
 
     def _along_last(self, x: Inputs) -> Linearisation | None:
         """For covariances along the last dimension, where the channels need not take its place."""
@@ -216,10 +245,12 @@ class Laplace(Posterior):
         variances = [block.variances(self.precision_factor).flatten() for block in self._blocks]
         return torch.cat(variances).sqrt().to(self.bnn.dtype)
 
-    def _weights_at(self, latent: Tensor) -> dict[str, Tensor]:
+    def _whitened(self, latent: Tensor) -> list[Tensor]:
         parts = latent.split([block.eigenvalues.numel() for block in self._blocks], dim=-1)
-        whitened = [b.from_eigenbasis(part) for b, part in zip(self._blocks, parts, strict=True)]
+        return [b.from_eigenbasis(part) for b, part in zip(self._blocks, parts, strict=True)]
+
+    def _weights_at(self, latent: Tensor) -> dict[str, Tensor]:
         weights = dict(self._centre.weights)
-        for name, z in self._layout.views(torch.cat(whitened, dim=-1)).items():
+        for name, z in self._layout.views(torch.cat(self._whitened(latent), dim=-1)).items():
             weights[name] = weights[name] + self._linear.whitening[name].to_weights(z)
         return weights

@@ -12,13 +12,15 @@ from bnnkit.data.batches import Minibatches
 from bnnkit.data.weights import times
 from bnnkit.laplace import links
 from bnnkit.laplace.blocks import Spread, spread_of
+from bnnkit.laplace.leave_one_out import Errors
 from bnnkit.laplace.linearisation import Linearisation, Local
 from bnnkit.laplace.survey import Evidence, Survey, unpacked
 from bnnkit.metrics.probabilities import entropy_of
 
-# Both are factors on the precision that maximises the evidence.
+# All are factors on the precision that maximises the evidence.
 _VALIDATION_GRID = [10 ** (exponent / 4) for exponent in range(-12, 25)]
 _ADJUSTMENT_GRID = [10.0**exponent for exponent in range(7)]
+_REGRESSION_GRID = [10 ** (exponent / 4) for exponent in range(33)]
 _DRAWS = 32
 _LEAST_SHARE = 0.25  # of the optimism: the entropy that even an underconfident net may gain
 _LEAST_LOGIT_SCALE = 0.25
@@ -28,6 +30,7 @@ class Tuned(NamedTuple):
     precision: float
     noise: float = 1.0  # a factor on the survey's
     logit_scale: float = 1.0
+    sites: list[Tensor] | None = None  # the likelihood's own, if `noise` does not give them
 
 
 def by_validation(linear: Linearisation, found: Survey, batches: Minibatches, link: str) -> Tuned:
@@ -120,6 +123,34 @@ def adjusted(linear: Linearisation, found: Survey, batches: Minibatches, link: s
     if excess(_LEAST_LOGIT_SCALE) <= 0:  # Only a net that is near uniform already gets here.
         return Tuned(precision)
     return Tuned(precision, logit_scale=brentq(excess, _LEAST_LOGIT_SCALE, 1.0, xtol=1e-4))
+
+
+def matching(linear: Linearisation, found: Survey, batches: Minibatches, errors: Errors) -> Tuned:
+    """The widest prior up to the evidence's, and the noise, whose variances add up to `errors`."""
+    likelihood, plan, probes = linear.net.bnn.likelihood, linear.plan, found.probes
+    assumed = likelihood.moments(probes.outputs.double(), *found.sites)[1].flatten().square()
+    is_inferred = bool(found.sites)
+    factor = float((errors.noise / assumed).log().mean().exp()) if is_inferred else 1.0
+    share = errors.total - (errors.noise if is_inferred else errors.noise.minimum(assumed))
+    precisions = [found.evidence.best()[0] * step for step in _REGRESSION_GRID]
+
+    def on_new_rows(outputs: Tensor, spread: Spread) -> Tensor:
+        _, sd, noise = links.exact_moments(likelihood, outputs, spread.marginal(), found.sites)
+        variance = sd.square()
+        if plan.structure == "full" or (plan.structure == "kron" and plan.is_head):
+            # An exact curvature is surer of the very rows that it was summed over.
+            variance = variance / (1 - variance / noise.square()).clamp(min=1e-3)
+        return factor * variance.view(len(outputs), -1).sum(0) / len(probes.rows)
+
+    variances = errors.total.new_zeros(())
+    for local, _ in linear.pieces(batches.rows.read(probes.rows.split(batches.batch_size))):
+        spread, outputs = spread_of(local, found.blocks, plan), local.outputs.double()
+        each = [on_new_rows(outputs, spread(precision * factor)) for precision in precisions]
+        variances = variances + torch.stack(each)
+    too_wide = (variances / share.maximum(errors.total / 100)).mean(1) > 1
+    best = min(int(too_wide.sum()), len(precisions) - 1)
+    noise = (errors.total - variances[best]).maximum(errors.noise)
+    return Tuned(precisions[best], math.sqrt(factor), sites=[noise.log() / 2] * is_inferred)
 
 
 def _optimism(evidence: Evidence, precision: float) -> float:

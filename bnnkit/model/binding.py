@@ -18,13 +18,19 @@ from bnnkit.data.inputs import (
     row_shapes,
     slice_rows,
 )
+from bnnkit.data.magnitudes import Magnitudes, magnitudes_of, warn_if_rescaled, why_unscaled
 from bnnkit.data.sources import LazyRows, open_data
 from bnnkit.data.weights import check_some_weight, joined_targets
 from bnnkit.errors import warn
 from bnnkit.model.bnn import BNN, Schema
+<<<<<<< HEAD
 from bnnkit.model.reach import checked_reach, warn_if_rows_mix
+=======
+from bnnkit.model.watcher import Call, Watcher, tensors_in
+>>>>>>> f5c3b05 (wip)
 
 _TRIAL_ROWS = 8
+_SCALE_ROWS = 32
 _MOST_ROUNDING = 0.01  # of real-valued targets, as a share of their sd
 
 
@@ -42,7 +48,7 @@ def bind(bnn: BNN, data: Any, device: torch.device | None = None) -> tuple[BNN, 
     inputs = as_inputs(x, bnn.schema.columns)
     inputs = bnn.conversion(inputs)(inputs)
     check_inputs_finite(inputs)
-    bnn, row_shape = _adapt(bnn, inputs, y, column_names(x))
+    bnn, row_shape = _adapt(bnn, inputs, y, column_names(x), magnitudes_of(inputs))
     shape = (count_rows(inputs), *row_shape)
     targets = _checked_targets(bnn, y, shape)
     weighted = _has_weights(bnn, targets, shape)
@@ -63,15 +69,17 @@ def _bind_lazy(bnn: BNN, source: LazyRows) -> tuple[BNN, Rows]:
         return (count_rows(x), *known[row_shapes(x)])
 
     targets, shapes, seen = [], [], 0
+    magnitudes: Magnitudes = {}
     for x, y in source.scan():
         check_inputs_finite(x, first_row=seen)
         if convert.has_indices(x):
             bnn.conversion(x)  # Refuses an index that the net lacks.
+        magnitudes = magnitudes_of(convert(x), magnitudes)
         targets.append(y)
         shapes.append(output_shape(x))
         seen += count_rows(x)
     all_targets = joined_targets(targets)
-    bound, _ = _adapt(bnn, convert(first), all_targets, None)
+    bound, _ = _adapt(bnn, convert(first), all_targets, None, magnitudes)
     longest = (seen, *map(max, zip(*(shape[1:] for shape in shapes), strict=True)))
     weighted = _has_weights(bound, _checked_targets(bound, all_targets, longest), longest)
 
@@ -90,9 +98,21 @@ def _has_weights(bnn: BNN, targets: Tensor, output_shape: tuple[int, ...]) -> bo
     return weights is not None
 
 
+<<<<<<< HEAD
 def _adapt(bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None) -> tuple[BNN, torch.Size]:
     outputs = _checked_outputs(bnn, x)
+=======
+def _adapt(
+    bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None, magnitudes: Magnitudes
+) -> tuple[BNN, torch.Size]:
+    outputs = _checked_outputs(bnn, slice_rows(x, 0, _TRIAL_ROWS))
+    if bnn.schema.magnitudes is not None:
+        warn_if_rescaled(bnn.schema.magnitudes, x, bnn.schema.columns)
+    elif (doubt := why_unscaled(magnitudes, columns)) and not _scales_itself(bnn, x):
+        warn(doubt)
+>>>>>>> f5c3b05 (wip)
     schema = Schema(
+        magnitudes=bnn.schema.magnitudes or magnitudes,
         columns=bnn.schema.columns or columns,
         names=bnn.schema.names or bnn.likelihood.names(y, outputs.shape),
         example=_made_up_graph(bnn, x) if isinstance(x, Nodes) else map_inputs(_made_up_rows, x),
@@ -128,6 +148,25 @@ def _checked_outputs(bnn: BNN, x: Inputs) -> Tensor:
     bnn.likelihood.check_outputs(outputs)
     warn_if_rows_mix(bnn, few, outputs)
     return outputs
+
+
+def _scales_itself(bnn: BNN, x: Inputs) -> bool:
+    """Whether the first random layer is a norm layer, or gets inputs of a usual size."""
+    weights, answers = bnn.net_weights(), []
+    own = set(map(id, weights.values()))
+
+    def look(call: Call) -> Any:
+        given = tensors_in((call.args, call.kwargs))
+        others = [t for t in given if id(t) not in own and t.is_floating_point() and t.ndim]
+        if others and not answers and not own.isdisjoint(map(id, given)):
+            is_usual = not why_unscaled(magnitudes_of(others[0].detach().to_dense()), None)
+            answers.append("norm" in call.name or is_usual)
+        return call.run()
+
+    rows = map_inputs(Tensor.clone, slice_rows(x, 0, _SCALE_ROWS))
+    with torch.no_grad(), Watcher(look):
+        bnn.network(weights, rows, "sample" if count_rows(rows) > 1 else "eval")
+    return bool(answers) and answers[0]
 
 
 def _needs_two_rows(bnn: BNN, x: Inputs) -> bool:

@@ -10,7 +10,12 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from bnnkit.checks import check_count, listed
+<<<<<<< HEAD
 from bnnkit.data.inputs import Inputs, as_inputs, count_rows, map_inputs, slice_rows
+=======
+from bnnkit.data.inputs import Inputs, as_inputs, count_rows, map_inputs
+from bnnkit.data.magnitudes import Magnitudes
+>>>>>>> f5c3b05 (wip)
 from bnnkit.data.weights import packed, times
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
@@ -32,6 +37,7 @@ class Schema:
     columns: tuple[str, ...] | None = None  # of x
     names: tuple[Any, ...] | None = None  # of the classes, or of the columns of y
     example: Inputs | None = None  # made-up rows in the form of x, which tell nets apart
+    magnitudes: Magnitudes | None = None  # of x
 
 
 class BNN(PyroModule):

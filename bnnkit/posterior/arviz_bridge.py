@@ -2,8 +2,11 @@
 
 import functools
 import logging
+import os
+import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,11 @@ def import_arviz() -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            import arviz
+            try:
+                import arviz
+            except OSError:  # ArviZ 0.23 notes in the user's cache that it has given its notice.
+                with _temporary_cache():
+                    import arviz
     finally:
         logging.disable(silenced)
     return arviz
@@ -49,3 +56,15 @@ def to_dataset(arrays: Mapping[str, np.ndarray]) -> Any:
         }
     )
     return dataset.assign_coords({dim: np.arange(size) for dim, size in dataset.sizes.items()})
+
+
+@contextmanager
+def _temporary_cache() -> Iterator[None]:
+    before = os.environ.get("XDG_CACHE_HOME")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder
+        try:
+            yield
+        finally:
+            os.environ.pop("XDG_CACHE_HOME")
+            os.environ.update({} if before is None else {"XDG_CACHE_HOME": before})

@@ -6,7 +6,11 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+<<<<<<< HEAD
 from torch.utils import _pytree as pytree
+=======
+from torch.utils.data import DataLoader, Dataset
+>>>>>>> f5c3b05 (wip)
 
 from bnnkit.checks import check_count
 from bnnkit.data.arrays import is_pandas
@@ -21,6 +25,8 @@ from bnnkit.data.inputs import (
     named_inputs,
     slice_rows,
 )
+from bnnkit.data.magnitudes import warn_if_rescaled
+from bnnkit.data.sources import input_chunks
 from bnnkit.files import PathLike, Stored, nest, write_stored
 from bnnkit.memory import fits_with_room, require_memory
 from bnnkit.model.bnn import BNN
@@ -69,6 +75,8 @@ class Posterior(ABC):
         """Predictions with uncertainty for the rows of `x`.
 
         Args:
+            x: The inputs, or a Dataset or DataLoader, whose targets are ignored. One that
+                shuffles is read in the order of its dataset.
             draws: How many draws of the weights to average. None: all that are stored, or the
                 method's default. Stored draws repeat if you ask for more than there are.
 
@@ -76,13 +84,19 @@ class Posterior(ABC):
             >>> posterior.predict(x_test).probs
         """
         count = self.default_draws if draws is None else check_count("draws", draws)
-        if isinstance(x, Ragged):
-            seed = choose_seed(seed)
-            return joined([self.predict(batch, draws=draws, seed=seed) for batch in x])
+        if isinstance(x, Ragged | Dataset | DataLoader):
+            seed, chunks = choose_seed(seed), x if isinstance(x, Ragged) else input_chunks(x)
+            parts = [self.predict(chunk, draws=draws, seed=seed) for chunk in chunks]
+            return joined(parts) if len(parts) > 1 else parts[0]
         inputs = as_inputs(x, self.bnn.schema.columns)
         check_inputs_finite(inputs)
+<<<<<<< HEAD
         seed, wait = choose_seed(seed), self.bnn.may_draw(self._mode)
         with seeded(seed, self.bnn.device, wait=wait) as generator, torch.no_grad():
+=======
+        warn_if_rescaled(self.bnn.schema.magnitudes or {}, inputs, self.bnn.schema.columns)
+        with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
+>>>>>>> f5c3b05 (wip)
             return self._predict(inputs, count, generator, x.index if is_pandas(x) else None)
 
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:

@@ -14,7 +14,16 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from bnnkit.files import PathLike, Stored, nest, read_stored, remove_partials, unnest, write_stored
+from bnnkit.files import (
+    DamagedFileError,
+    PathLike,
+    Stored,
+    nest,
+    read_stored,
+    remove_partials,
+    unnest,
+    write_stored,
+)
 
 _KIND, _PART_KIND = "checkpoint", "checkpoint part"
 _PART_BYTES = 2**24
@@ -119,7 +128,9 @@ class CheckpointFiles:
 def _read(path: Path, kind: str) -> Stored:
     try:
         stored = read_stored(path)
-    except (ValueError, KeyError, OSError) as error:
+    except DamagedFileError as error:
+        raise ValueError(f"{error} {START_AFRESH}") from None
+    except (ValueError, OSError) as error:
         raise ValueError(
             f"{path} is cut short, or is not a {kind} that this bnnkit can read. {START_AFRESH}"
         ) from error

@@ -26,6 +26,7 @@ _FIRST_MODULES = {
     "priors.hierarchical": "Hierarchical",
     "likelihoods.classification": "Categorical Bernoulli",
     "likelihoods.regression": "Gaussian Heteroscedastic Scaling",
+    "data.sources": "LazyRows",
     "model.lifting": "lift",
     "posterior.samples": "Samples",
     "mcmc.sampler": "sgmcmc",
@@ -42,7 +43,7 @@ _FIRST_NAMES = {
 } | {"laplace.laplace": "guides.gauss_newton.fit.laplace"}
 _FIRST_OPTIONS = (
     *("std", "gain", "center", "df", "scale", "nu", "lengthscale", "kernel", "log_gain_std"),
-    *("outputs", "standardize", "mean", "explore", "draws", "burn_in"),
+    *("outputs", "standardize", "mean", "explore", "draws", "burn_in", "collate", "workers"),
 )
 _IMMUTABLE_TYPE = 1 << 8  # in __flags__
 # Python's own bookkeeping in a class. Some of it appears only once an instance has been copied.

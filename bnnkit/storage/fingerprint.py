@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from bnnkit.storage import code
 
+_MOST_DENSE = 2**26  # entries of a sparse tensor that is hashed as a dense one
 _ATOMS = (type(None), bool, int, float, complex, str, range, type(...), torch.dtype, torch.device)
 # They have no bearing on a result, or none beyond the class that holds them.
 _KNOWN_BY_TYPE = (
@@ -117,6 +118,9 @@ def checksum(tensors: Iterable[Tensor]) -> str:
 
 
 def as_bytes(tensor: Tensor) -> memoryview:
+    if tensor.layout != torch.strided and tensor.numel() > _MOST_DENSE:
+        entries = tensor.detach().to_sparse_coo().coalesce()
+        return memoryview(b"".join(map(as_bytes, (entries.indices(), entries.values()))))
     flat = tensor.detach().to_dense().cpu().flatten().clone(memory_format=torch.contiguous_format)
     return flat.view(torch.uint8).numpy().data
 

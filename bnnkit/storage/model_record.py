@@ -9,21 +9,37 @@ from torch import Tensor, nn
 from bnnkit import likelihoods, priors
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, map_inputs
+from bnnkit.data.magnitudes import Magnitude
 from bnnkit.files import nest, unnest
 from bnnkit.model.bnn import BNN, Schema
+<<<<<<< HEAD
 from bnnkit.model.instances import copy_of
 from bnnkit.model.lifting import assemble, check_net, site_of
 from bnnkit.runtime import seeded
+=======
+from bnnkit.model.lifting import assemble, site_of
+from bnnkit.model.network import copy_of
+from bnnkit.model.site import Site
+>>>>>>> f5c3b05 (wip)
 from bnnkit.storage.identity import OTHER_OUTPUTS, agree, leaf_layers
 
+_WIDE = 16.0  # times the made-up rows
+_PATTERN = 0.3  # of the prior's std
+_NUDGE = 3e-4  # of the weights: more than another device's rounding
 _FAMILIES = {"prior": priors, "likelihood": likelihoods}
 
 
 def record_model(bnn: BNN) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    tensors = nest("net", tensors_of(bnn.net))
+    own = tensors_of(bnn.net)
+    sparse = {name: t.to_sparse_coo().coalesce() for name, t in own.items() if _is_sparse(t)}
+    tensors = nest("net", {name: t for name, t in own.items() if name not in sparse})
+    tensors |= nest("sparse_indices", {name: t.indices() for name, t in sparse.items()})
+    tensors |= nest("sparse_values", {name: t.values() for name, t in sparse.items()})
     example = bnn.schema.example
     if example is not None and (outputs := _outputs_for(bnn, example)) is not None:
         tensors["example_outputs"] = outputs
+        if (outputs := _outputs_for(bnn, example, is_wide=True)) is not None:
+            tensors["wide_outputs"] = outputs
         tensors |= nest("example", example) if isinstance(example, dict) else {"example": example}
     return tensors, {
         "layers": _layers_of(bnn.net),
@@ -35,6 +51,8 @@ def record_model(bnn: BNN) -> tuple[dict[str, Tensor], dict[str, Any]]:
         "noise_columns": next((site.size for site in bnn.likelihood_sites.values()), None),
         "columns": bnn.schema.columns,
         "names": bnn.schema.names,
+        "magnitudes": bnn.schema.magnitudes,
+        "sparse": {name: tensor.shape for name, tensor in sparse.items()},
     }
 
 
@@ -42,8 +60,11 @@ def restore_model(net: nn.Module, tensors: dict[str, Tensor], record: dict[str, 
     """The stored model around a copy of `net`. A lifted `net` must also agree in its priors."""
     given = net if isinstance(net, BNN) else None
     plain = net if given is None else given.net
-    check_net(plain)
-    module = _holding(plain, unnest("net", tensors), record["layers"])
+    own = unnest("net", tensors)
+    for name, shape in record.get("sparse", {}).items():
+        parts = tensors[f"sparse_indices/{name}"], tensors[f"sparse_values/{name}"]
+        own[name] = torch.sparse_coo_tensor(*parts, shape, check_invariants=True).coalesce()
+    module = _holding(plain, own, record["layers"])
     if given is not None:
         _check_same_model(given, record)
     sites = {}
@@ -55,13 +76,17 @@ def restore_model(net: nn.Module, tensors: dict[str, Tensor], record: dict[str, 
     likelihood = given.likelihood if given else restore_value("likelihood", record["likelihood"])
     columns, names = (record[key] and tuple(record[key]) for key in ("columns", "names"))
     example = tensors.get("example", unnest("example", tensors) or None)
+    sizes = record.get("magnitudes")
+    magnitudes = sizes and {name: Magnitude(*map(tuple, size)) for name, size in sizes.items()}
     bnn = assemble(module, sites, likelihood).adapted(
-        schema=Schema(columns, names, example), noise_columns=record["noise_columns"]
+        schema=Schema(columns, names, example, magnitudes), noise_columns=record["noise_columns"]
     )
-    if example is not None:
-        outputs = _outputs_for(bnn, example)
-        if outputs is None or not agree(tensors["example_outputs"], outputs):
-            _refuse([OTHER_OUTPUTS], "Check its activations, its layers' options and its forward.")
+    for name, is_wide in (("example_outputs", False), ("wide_outputs", True)):
+        if example is not None and (name in tensors or not is_wide):
+            outputs = _outputs_for(bnn, example, is_wide)
+            if outputs is None or not agree(tensors[name], outputs):
+                fix = "Check its activations, its layers' options and its forward method."
+                _refuse([OTHER_OUTPUTS], fix)
     return bnn
 
 
@@ -125,8 +150,22 @@ def _holding(net: nn.Module, stored: dict[str, Tensor], layers: dict[str, str]) 
     ]
     _refuse(differences, "Pass a net with the architecture that was fitted.")
     for name, tensor in own.items():
-        tensor.data = stored[name].to(tensor.device)
+        value = stored[name].to(tensor.device)
+        if _is_sparse(tensor) or _is_sparse(value):
+            path, _, attribute = name.rpartition(".")
+            value = (
+                value.to_sparse(layout=tensor.layout) if _is_sparse(tensor) else value.to_dense()
+            )
+            if isinstance(tensor, nn.Parameter):
+                value = nn.Parameter(value, tensor.requires_grad)
+            setattr(module.get_submodule(path), attribute, value)
+        else:
+            tensor.data = value
     return module
+
+
+def _is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout != torch.strided
 
 
 def _check_same_model(bnn: BNN, record: dict[str, Any]) -> None:
@@ -156,17 +195,34 @@ def _comparable(family: str, record: dict[str, Any]) -> Any:
     return record.get("custom") or restore_value(family, record)
 
 
-def _outputs_for(bnn: BNN, example: Inputs) -> Tensor | None:
-    """What the net computes on made-up rows, or None if it refuses them or is random."""
+def _outputs_for(bnn: BNN, example: Inputs, is_wide: bool = False) -> Tensor | None:
+    """What the net computes on made-up rows, or None if it refuses them or is random.
+
+    Wide rows and made-up weights reach what a fresh net may hide, such as a clamp, or a block
+    behind a layer of zeros. Outputs that rounding alone would change are of no use.
+    """
+    weights = bnn.net_weights()
+    if is_wide:
+        example = map_inputs(lambda t: _WIDE * t if t.is_floating_point() else t, example)
+        weights |= {
+            n: weights[n] + _PATTERN * s.std * _pattern(s) for n, s in bnn.net_sites.items()
+        }
     try:
         with torch.no_grad(), seeded(0, bnn.device):
             x = bnn.conversion(example)(example)
-            first, second = (
-                bnn.network(bnn.net_weights(), map_inputs(Tensor.clone, x)) for _ in range(2)
-            )
+            first, second = (bnn.network(weights, map_inputs(Tensor.clone, x)) for _ in range(2))
+            nudged = {name: weight * (1 + _NUDGE) for name, weight in weights.items()}
+            if is_wide and not agree(first, bnn.network(nudged, map_inputs(Tensor.clone, x))):
+                return None
     except (ValueError, TypeError):
         return None
-    return first.cpu() if torch.equal(first, second) else None
+    return first.cpu() if torch.equal(first, second) and first.isfinite().all() else None
+
+
+def _pattern(site: Site) -> Tensor:
+    """Values in [-1, 1] that look random, and are the same on every device and in every release."""
+    places = torch.arange(site.size, device="cpu")
+    return ((places.square() % 1009 * 577 + places) % 1009 / 504 - 1).view(site.shape).to(site.loc)
 
 
 def _refuse(differences: list[str], fix: str) -> None:
