@@ -1,0 +1,241 @@
+"""What the regressor and the classifier share: the fit, the report and the file."""
+
+import copy
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+from torch import Tensor
+
+from bnnkit.checks import check_positive
+from bnnkit.data.arrays import is_reordered
+from bnnkit.errors import warn
+from bnnkit.estimators import architecture
+from bnnkit.estimators.encoder import TableEncoder, as_frame, counted, note
+from bnnkit.estimators.methods import Method, check_method, fit_posterior
+from bnnkit.estimators.recipe import Task
+from bnnkit.files import PathLike, Stored, write_stored
+from bnnkit.posterior.base import Posterior
+from bnnkit.posterior.prediction import Prediction
+from bnnkit.runtime import choose_seed
+
+_REPORT_ROWS = 1000
+_PIECE_ROWS = 4096  # A prediction holds every draw for each of its rows.
+
+
+class TableEstimator(BaseEstimator):
+    _task: ClassVar[Task]
+
+    def __init__(
+        self,
+        *,
+        net: Any = None,
+        prior: Any = None,
+        likelihood: Any = None,
+        method: str | Method = "sgmcmc",
+        max_time: float | None = None,
+        options: Mapping[str, Any] | None = None,
+        random_state: Any = None,
+        progress: bool = False,
+    ) -> None:
+        self.net = net
+        self.prior = prior
+        self.likelihood = likelihood
+        self.method = method
+        self.max_time = max_time
+        self.options = options
+        self.random_state = random_state
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit a DataFrame or an array. Rows with no target are left out, with a note.
+
+        A row with a `sample_weight` of 2 counts as two rows.
+        """
+        started = time.monotonic()
+        self._check_options()
+        frame, target, weights = self._usable_rows(X, y, sample_weight)
+        targets, classes = self._learn_targets(target)
+        encoder = TableEncoder.of(frame)
+        x = torch.from_numpy(encoder.transform(frame))
+        options = {"progress": self.progress, **(self.options or {})}
+        if self.max_time is not None:
+            options["max_time"] = max(self.max_time - (time.monotonic() - started), 1e-3)
+        model = {name: getattr(self, name) for name in ("net", "prior", "likelihood", "method")}
+        seed = self._seed()
+        posterior = fit_posterior(x, targets, weights, self._task, **model, seed=seed, **options)
+        self._hold(encoder, posterior, classes)
+        rows = torch.linspace(0, len(x) - 1, min(len(x), _REPORT_ROWS)).round().long()
+        self._report_data = x[rows], targets[rows] if classes is None else classes[targets[rows]]
+        return self
+
+    def predict_distribution(self, X: Any) -> Prediction:
+        """The whole `Prediction`, for `bk.evaluate`, `bk.calibration` and `bk.decisions`."""
+        x = self._inputs(X)
+        prediction = self._in_float64.predict(x, seed=0)
+        prediction.index = X.index if isinstance(X, pd.DataFrame) else None
+        return prediction
+
+    def diagnose(self, X: Any, y: Any) -> Any:
+        """The `Report` on the fit, with scores on these rows, which are best held out."""
+        from bnnkit.report import diagnose  # here, since it loads ArviZ and matplotlib
+
+        frame, target, _ = self._usable_rows(X, y, None)
+        x = self._inputs(frame)
+        return diagnose(self.posterior_, (x, self._scored_targets(target)))
+
+    @property
+    def report_(self) -> Any:
+        """The `Report` on the fit, made on first use. Its scores are those of training rows."""
+        from bnnkit.report import diagnose
+
+        check_is_fitted(self)
+        if self._report_data is None:
+            raise AttributeError("A file holds no rows to make report_ from. Use diagnose(X, y).")
+        if self._report is None:
+            self._report = diagnose(self.posterior_, self._report_data)
+        return self._report
+
+    def save(self, path: PathLike) -> None:
+        """Write the preprocessing, the architecture and the posterior as one safetensors file.
+
+        `bk.load(path)` reads it. Only a net that is no `nn.Sequential` of torch's usual layers
+        must be passed to it too. Of the constructor's options, the file keeps the plain values.
+        """
+        check_is_fitted(self)
+        kind, tensors, header = self.posterior_.stored()
+        classes = getattr(self, "classes_", None)
+        plain = {}
+        for name, value in self.get_params(deep=False).items():
+            with suppress(TypeError):
+                plain[name] = json.loads(json.dumps(value))
+        own = {
+            "task": self._task,
+            "posterior": kind,
+            "architecture": architecture.describe(self.posterior_.bnn.net),
+            "encoder": self.encoder_.record(),
+            "classes": None if classes is None else classes.tolist(),
+            "options": plain,
+        }
+        write_stored(path, Stored("estimator", tensors, header | {"estimator": own}))
+
+    @classmethod
+    def restore(cls, record: dict[str, Any], posterior: Posterior) -> Self:
+        """The inverse of `save`, for `bk.load`."""
+        model = cls(**record["options"])
+        classes = None if record["classes"] is None else np.array(record["classes"])
+        model._hold(TableEncoder.restore(record["encoder"]), posterior, classes)
+        return model
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _learn_targets(self, target: pd.Series) -> tuple[Tensor, np.ndarray | None]:
+        """The targets as the likelihood takes them, and the classes if there are any."""
+        raise NotImplementedError
+
+    def _scored_targets(self, target: pd.Series) -> np.ndarray:
+        return target.to_numpy()
+
+    def _missing_targets(self, target: pd.Series) -> np.ndarray:
+        return target.isna().to_numpy()
+
+    def _hold(self, encoder: TableEncoder, posterior: Posterior, classes: Any) -> None:
+        self.encoder_, self.posterior_ = encoder, posterior
+        self.n_features_in_ = len(encoder.names)
+        vars(self).pop("feature_names_in_", None)
+        if encoder.is_named:
+            self.feature_names_in_ = np.array(encoder.names, dtype=object)
+        self._in_float64 = _in_float64(posterior)
+        self._report: Any = None
+        self._report_data: Any = None
+
+    def _inputs(self, table: Any) -> np.ndarray:
+        check_is_fitted(self)
+        x = self.encoder_.transform(table)
+        self.encoder_.note_unknown(table)
+        return x
+
+    def _predictions(self, table: Any) -> Iterator[Any]:
+        x = self._inputs(table)
+        for start in range(0, len(x), _PIECE_ROWS):
+            yield self._in_float64.predict(x[start : start + _PIECE_ROWS], seed=0)
+
+    def _check_options(self) -> None:
+        check_method(self.method, self.likelihood, self._task)
+        if self.max_time is not None:
+            check_positive("max_time", self.max_time)
+            if isinstance(self.method, str) and self.method != "sgmcmc":
+                raise ValueError(
+                    f'max_time needs method="sgmcmc". Shorten {self.method!r} through options=.'
+                )
+
+    def _seed(self) -> int:
+        if self.random_state is None or isinstance(self.random_state, Integral):
+            return choose_seed(self.random_state)  # type: ignore[arg-type]
+        return int(check_random_state(self.random_state).randint(2**31))
+
+    def _usable_rows(
+        self, table: Any, y: Any, sample_weight: Any
+    ) -> tuple[pd.DataFrame, pd.Series, Tensor | None]:
+        frame, is_named = as_frame(table)
+        if not is_named:
+            frame = frame.set_axis(range(frame.shape[1]), axis=1)
+        target = _as_target(y, len(frame))
+        if isinstance(table, pd.DataFrame) and is_reordered(table.index, y):
+            warn(
+                "y has the index labels of X in another order, and rows are matched by position. "
+                "Pass y.loc[X.index] to match by label, or y.to_numpy() if the order is right."
+            )
+        usable = ~self._missing_targets(target)
+        if not usable.any():
+            raise ValueError("Input y contains NaN in every row, so there is nothing to learn.")
+        if not usable.all():
+            note(f"Left out for want of a target: {counted(int((~usable).sum()), 'row')}.")
+        if sample_weight is None:
+            return frame[usable], target[usable], None
+        weights = _as_weights(sample_weight, len(frame))
+        usable &= weights > 0
+        return frame[usable], target[usable], torch.tensor(weights[usable])
+
+
+def _as_target(y: Any, rows: int) -> pd.Series:
+    if y is None:
+        raise ValueError("The model requires y to be passed, but the target y is None.")
+    if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
+        y = y.iloc[:, 0]
+    if not isinstance(y, pd.Series):
+        # NumPy would turn a NaN among texts into the text "nan".
+        is_text = isinstance(y, list) and any(isinstance(value, str) for value in y)
+        y = pd.Series(column_or_1d(np.asarray(y, object if is_text else None), warn=True))
+    if len(y) != rows:
+        raise ValueError(f"X has {rows:,} rows and y has {len(y):,}. Give one target per row.")
+    return y if y.name is not None else y.rename("y")
+
+
+def _as_weights(values: Any, rows: int) -> np.ndarray:
+    weights = check_array(values, ensure_2d=False, dtype=float, input_name="sample_weight")
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight needs the shape ({rows},), got {weights.shape}.")
+    if weights.min() < 0 or weights.max() == 0:
+        raise ValueError("Sample weights must not be negative, and must not all be zero.")
+    return weights
+
+
+def _in_float64(posterior: Posterior) -> Posterior:
+    """In float32, the last digits of a row's prediction would depend on the rows beside it."""
+    tensors, state = posterior._state()
+    wide = {name: t.double() if t.is_floating_point() else t for name, t in tensors.items()}
+    header = {"method": posterior.method, "settings": posterior.settings, "state": state}
+    return posterior.restore(copy.copy(posterior.bnn).double(), wide, header)

@@ -1,0 +1,162 @@
+"""How one column becomes inputs of the net. Each kind is plain values, so that files can hold it."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+from sklearn.preprocessing import OneHotEncoder
+
+from bnnkit.checks import listed
+from bnnkit.estimators import cells
+
+_HEAVY_TAILS = 3.0  # sd / (the sd of a normal with the same quartiles)
+_PERIODS = {"year": 365.2425, "week": 7.0, "day": 1.0}
+_FEW_LEVELS = 20
+_IDENTIFIER = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|key|no|nr|number)\W*$|^id[\W_]|^(index|row|unnamed: 0|)$)|[a-z]I[Dd]$"
+)
+
+
+@dataclass(frozen=True)
+class Number:
+    """The value x itself or, where it has heavy tails, asinh((x - centre) / spread)."""
+
+    kind: ClassVar[str] = "number"
+    name: str
+    centre: float = 0.0
+    spread: float | None = None
+
+    @classmethod
+    def of(cls, name: str, values: pd.Series) -> "Number":
+        low, centre, high = values.quantile([0.25, 0.5, 0.75])
+        spread = (high - low) / 1.349
+        return cls(name, centre, spread) if 0 < _HEAVY_TAILS * spread < values.std() else cls(name)
+
+    @property
+    def features(self) -> list[str]:
+        if self.spread is None:
+            return [self.name]
+        return [f"asinh(({self.name} - {self.centre!r}) / {self.spread!r})"]
+
+    def encode(self, column: pd.Series) -> np.ndarray:
+        values = cells.as_numbers(column).to_numpy()[:, None]
+        return values if self.spread is None else np.arcsinh((values - self.centre) / self.spread)
+
+
+@dataclass(frozen=True)
+class Date:
+    """Days since 1970, and the phase of each cycle that the training rows went through twice."""
+
+    kind: ClassVar[str] = "date"
+    name: str
+    cycles: list[str]
+    order: cells.DateOrder | None = None
+
+    @classmethod
+    def of(cls, name: str, dates: pd.Series, order: cells.DateOrder | None) -> "Date":
+        days = pd.Series(_days(dates)).dropna()
+        cycles = [
+            cycle
+            for cycle, period in _PERIODS.items()
+            # Rounding, so that two whole years count as two. Two phases are a change of clocks.
+            if round(np.ptp(days) / period) >= 2 and (days % period).round(4).nunique() > 2
+        ]
+        return cls(name, cycles, order)
+
+    @property
+    def features(self) -> list[str]:
+        phases = [f"{f}({self.name}, {cycle})" for cycle in self.cycles for f in ("sin", "cos")]
+        return [f"days({self.name})", *phases]
+
+    def encode(self, column: pd.Series) -> np.ndarray:
+        days = _days(cells.as_dates(column, self.order))
+        angles = [2 * math.pi * days / _PERIODS[cycle] for cycle in self.cycles]
+        return np.column_stack([days, *(f(angle) for angle in angles for f in (np.sin, np.cos))])
+
+
+@dataclass(frozen=True)
+class Category:
+    """An indicator for each level. Any other value is unknown, like a missing cell."""
+
+    kind: ClassVar[str] = "category"
+    name: str
+    levels: list[str]
+
+    @classmethod
+    def of(cls, name: str, text: pd.Series, most: int) -> "Category":
+        counts = text.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+        return cls(name, sorted(counts.index[:most]))
+
+    @property
+    def features(self) -> list[str]:
+        return [f"{self.name}={level}" for level in self.levels[self._first :]]
+
+    def encode(self, column: pd.Series) -> np.ndarray:
+        codes = self.codes(cells.as_text(column))
+        indicators = self._one_hot.transform(codes[:, None])
+        indicators[codes < 0] = np.nan
+        return indicators[:, self._first :]
+
+    def codes(self, text: pd.Series) -> np.ndarray:
+        """The place of each cell among the levels, or -1."""
+        keys = Counter(map(_loosely, self.levels))
+        loose = {_loosely(v): i for i, v in enumerate(self.levels) if keys[_loosely(v)] == 1}
+        exact = {level: place for place, level in enumerate(self.levels)}
+        found, values = pd.factorize(text)
+        return np.array([*(exact.get(v, loose.get(_loosely(v), -1)) for v in values), -1])[found]
+
+    @property
+    def _first(self) -> int:
+        """Of two levels, one indicator says all."""
+        return 1 if len(self.levels) <= 2 else 0
+
+    @cached_property
+    def _one_hot(self) -> OneHotEncoder:
+        places = np.arange(len(self.levels))[:, None]
+        return OneHotEncoder(handle_unknown="ignore", sparse_output=False).fit(places)
+
+
+Column = Number | Date | Category
+KINDS: dict[str, type[Column]] = {kind.kind: kind for kind in (Number, Date, Category)}
+
+
+def reason_to_leave_out(values: pd.Series, is_named: bool) -> str | None:
+    """Why a typed column cannot help to predict other rows, if it cannot."""
+    present = values.dropna()
+    distinct = present.nunique()
+    if distinct == 0:
+        return "empty"
+    if values.nunique(dropna=False) == 1:
+        return "constant"
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        counts = present.astype(object).value_counts()
+        is_wordy = np.mean([len(text.split()) for text in counts.index]) >= 5
+        is_varied = distinct > _FEW_LEVELS and distinct > len(present) / 3
+        if is_wordy and (is_varied or (counts == 1).mean() >= 0.25):
+            return "free text"
+        return "an identifier" if is_varied or distinct == len(present) > 5 else None
+    # Distinct whole numbers may as well be years or prices, so the name must say it too.
+    if is_named and values.dtype == float and _IDENTIFIER.search(cells.tidy(values.name)):
+        return "an identifier" if distinct > 0.9 * len(values) and (present % 1 == 0).all() else None
+    return None
+
+
+def spellings(levels: list[str]) -> str | None:
+    """Levels that may be one value, though they may also differ, as the genotypes Aa and aa do."""
+    keys = Counter(map(_loosely, levels))
+    alike = sorted((level for level in levels if keys[_loosely(level)] > 1), key=_loosely)
+    return listed(alike) if alike else None
+
+
+def _loosely(level: str) -> str:
+    return level.casefold().rstrip(".")
+
+
+def _days(dates: pd.Series) -> np.ndarray:
+    since = dates.dt.tz_localize(None).to_numpy("datetime64[ms]") - np.datetime64(0, "ms")
+    return since / np.timedelta64(1, "D")
