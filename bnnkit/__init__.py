@@ -33,6 +33,7 @@ from bnnkit.variational import svi
 
 if TYPE_CHECKING:
     from bnnkit import datasets, plots
+    from bnnkit.estimators import BNNClassifier, BNNRegressor
     from bnnkit.lab import Study, sweep
     from bnnkit.report import Report, diagnose
     from bnnkit.weights import fit_priors, weight_statistics
@@ -41,6 +42,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BNN",
+    "BNNClassifier",
+    "BNNRegressor",
     "DivergenceError",
     "Posterior",
     "Prediction",
@@ -76,6 +79,8 @@ __all__ = [
 
 # These bring in matplotlib, ArviZ or scikit-learn, so they load on first use.
 _LAZY_HOMES = {
+    "BNNClassifier": "estimators",
+    "BNNRegressor": "estimators",
     "Report": "report",
     "Study": "lab",
     "diagnose": "report",

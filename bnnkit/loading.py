@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from bnnkit.baselines import SWAG, Ensemble, MCDropout
 from bnnkit.calibration.calibrator import Calibrator
-from bnnkit.files import PathLike, blaming_damage, read_stored, unnest
+from bnnkit.files import PathLike, Stored, blaming_damage, read_stored, unnest
 from bnnkit.laplace import Laplace
 from bnnkit.memory import fits_with_room
 from bnnkit.model.bnn import BNN
@@ -29,13 +29,14 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
     Args:
         net: Gives the architecture and the device, and is left untouched. The file holds all
             else: fixed weights, priors, likelihood, scaling and labels. For a prior of your own,
-            pass the lifted model. A calibration needs none.
+            pass the lifted model. A calibration needs none, nor does an estimator.
 
     Examples:
         >>> samples.save("posterior.safetensors")
         >>> samples = bk.load("posterior.safetensors", net)
     """
-    kind = (stored := read_stored(path)).kind
+    stored = read_stored(path)
+    kind = stored.kind
     if kind == "calibration":
         with blaming_damage(path, stored):
             return Calibrator.restore(stored)
@@ -43,6 +44,24 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
         raise ValueError(
             f"{path} is a checkpoint. Repeat the run's call with checkpoint= set to it."
         )
+    if kind == "estimator":
+        return _estimator(path, stored, net)
+    return _posterior(path, stored, net)
+
+
+def _estimator(path: PathLike, stored: Stored, net: nn.Module | None) -> Any:
+    from bnnkit.estimators import BNNClassifier, BNNRegressor, architecture  # loads scikit-learn
+
+    record = stored.header["estimator"]
+    if net is None and record["architecture"] is not None:
+        net = architecture.build(record["architecture"])
+    posterior = _posterior(path, stored._replace(kind=record["posterior"]), net)
+    estimator = BNNRegressor if record["task"] == "regression" else BNNClassifier
+    return estimator.restore(record, posterior)
+
+
+def _posterior(path: PathLike, stored: Stored, net: nn.Module | None) -> Posterior:
+    kind = stored.kind
     types = {posterior.kind: posterior for posterior in _POSTERIORS}
     if kind not in types:
         raise ValueError(f"{path} holds a {kind!r}, which this bnnkit cannot read. Upgrade bnnkit.")

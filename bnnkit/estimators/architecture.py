@@ -26,8 +26,12 @@ def describe(net: nn.Module) -> dict[str, Any] | None:
     kind = type(net).__name__
     if type(net) is nn.Sequential:
         # named_children would skip the second use of a shared activation.
-        layers = {name: describe(layer) for name, layer in net._modules.items() if layer is not None}
-        is_tied = len(list(net.parameters())) < len(list(net.named_parameters(remove_duplicate=False)))
+        layers = {
+            name: describe(layer) for name, layer in net._modules.items() if layer is not None
+        }
+        is_tied = len(list(net.parameters())) < len(
+            list(net.named_parameters(remove_duplicate=False))
+        )
         return {"type": kind, "layers": layers} if all(layers.values()) and not is_tied else None
     if kind not in _LAYERS or type(net) is not getattr(nn, kind):
         return None

@@ -142,7 +142,9 @@ def reason_to_leave_out(values: pd.Series, is_named: bool) -> str | None:
         return "an identifier" if is_varied or distinct == len(present) > 5 else None
     # Distinct whole numbers may as well be years or prices, so the name must say it too.
     if is_named and values.dtype == float and _IDENTIFIER.search(cells.tidy(values.name)):
-        return "an identifier" if distinct > 0.9 * len(values) and (present % 1 == 0).all() else None
+        return (
+            "an identifier" if distinct > 0.9 * len(values) and (present % 1 == 0).all() else None
+        )
     return None
 
 

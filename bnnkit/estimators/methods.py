@@ -104,7 +104,10 @@ def _build(net: Any, method: str | Method, inputs: int, outputs: int) -> nn.Modu
     if not isinstance(net, nn.Module):
         return net(inputs, outputs)
     first = next((layer for layer in net.modules() if not any(layer.children())), None)
-    if isinstance(net, nn.Sequential | nn.Linear) and getattr(first, "in_features", inputs) != inputs:
+    if (
+        isinstance(net, nn.Sequential | nn.Linear)
+        and getattr(first, "in_features", inputs) != inputs
+    ):
         raise ValueError(
             f"The encoded table has {inputs} inputs, and the net starts with {first}. Pass a "
             "function that builds it: net=lambda inputs, outputs: nn.Sequential(...)."

@@ -126,10 +126,14 @@ class Posterior(ABC):
         Examples:
             >>> posterior.save("posterior.safetensors")
         """
+        write_stored(path, self.stored())
+
+    def stored(self) -> Stored:
+        """The content of the file that `save` writes."""
         tensors, model = record_model(self.bnn)
         own_tensors, own = self._state()
         header = {"model": model, "method": self.method, "settings": self.settings, "state": own}
-        write_stored(path, Stored(self.kind, tensors | nest("state", own_tensors), header))
+        return Stored(self.kind, tensors | nest("state", own_tensors), header)
 
     def starts(self, count: int) -> dict[str, Tensor]:
         """Where `count` chains begin when this posterior is their `init`."""
