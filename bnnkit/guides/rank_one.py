@@ -143,13 +143,7 @@ class RankOne(Family):
             )
             for name in self.layers
         }
-<<<<<<< HEAD
-        outputs = factored.acting_on_activations(self.bnn, layers)(latents, x, "sample")
-        return self.bnn.pointwise(outputs, y, latents)
-=======
-        with factored.acting_on_activations(self.bnn, layers):
-            return self.bnn.network(latents, x, "sample")
->>>>>>> bfaaf9b (Weight the rank-1 mixture by rows, and add the page on kinds of data)
+        return factored.acting_on_activations(self.bnn, layers)(latents, x, "sample")
 
     def _sample_component(self) -> Tensor:
         # Not a Categorical, which TraceMeanField_ELBO refuses.

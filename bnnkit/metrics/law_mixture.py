@@ -36,17 +36,15 @@ class LawMixture(Mixture):
         self.arguments = list(arguments)
         self.dtype = dtype  # that the law works in
 
-<<<<<<< HEAD
     def of_draws(self, kept: Tensor) -> Self:
         part = super().of_draws(kept)
         part.arguments = [argument[kept] for argument in self.arguments]
         return part
-=======
+
     @property
     def is_discrete(self) -> bool:
         support = self.law(*(argument[0, :1] for argument in self.arguments)).support
         return bool(support and support.is_discrete)
->>>>>>> f5c3b05 (wip)
 
     def quantile(self, p: float, *, upper: bool = False) -> Tensor:
         p = 1 - p if upper else p

@@ -23,11 +23,8 @@ from bnnkit.data.sources import LazyRows, open_data
 from bnnkit.data.weights import check_some_weight, joined_targets
 from bnnkit.errors import warn
 from bnnkit.model.bnn import BNN, Schema
-<<<<<<< HEAD
 from bnnkit.model.reach import checked_reach, warn_if_rows_mix
-=======
 from bnnkit.model.watcher import Call, Watcher, tensors_in
->>>>>>> f5c3b05 (wip)
 
 _TRIAL_ROWS = 8
 _SCALE_ROWS = 32
@@ -98,19 +95,14 @@ def _has_weights(bnn: BNN, targets: Tensor, output_shape: tuple[int, ...]) -> bo
     return weights is not None
 
 
-<<<<<<< HEAD
-def _adapt(bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None) -> tuple[BNN, torch.Size]:
-    outputs = _checked_outputs(bnn, x)
-=======
 def _adapt(
     bnn: BNN, x: Inputs, y: Any, columns: tuple[str, ...] | None, magnitudes: Magnitudes
 ) -> tuple[BNN, torch.Size]:
-    outputs = _checked_outputs(bnn, slice_rows(x, 0, _TRIAL_ROWS))
+    outputs = _checked_outputs(bnn, x)
     if bnn.schema.magnitudes is not None:
         warn_if_rescaled(bnn.schema.magnitudes, x, bnn.schema.columns)
     elif (doubt := why_unscaled(magnitudes, columns)) and not _scales_itself(bnn, x):
         warn(doubt)
->>>>>>> f5c3b05 (wip)
     schema = Schema(
         magnitudes=bnn.schema.magnitudes or magnitudes,
         columns=bnn.schema.columns or columns,

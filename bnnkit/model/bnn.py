@@ -10,12 +10,8 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from bnnkit.checks import check_count, listed
-<<<<<<< HEAD
 from bnnkit.data.inputs import Inputs, as_inputs, count_rows, map_inputs, slice_rows
-=======
-from bnnkit.data.inputs import Inputs, as_inputs, count_rows, map_inputs
 from bnnkit.data.magnitudes import Magnitudes
->>>>>>> f5c3b05 (wip)
 from bnnkit.data.weights import packed, times
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood

@@ -6,11 +6,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-<<<<<<< HEAD
 from torch.utils import _pytree as pytree
-=======
 from torch.utils.data import DataLoader, Dataset
->>>>>>> f5c3b05 (wip)
 
 from bnnkit.checks import check_count
 from bnnkit.data.arrays import is_pandas
@@ -90,13 +87,9 @@ class Posterior(ABC):
             return joined(parts) if len(parts) > 1 else parts[0]
         inputs = as_inputs(x, self.bnn.schema.columns)
         check_inputs_finite(inputs)
-<<<<<<< HEAD
+        warn_if_rescaled(self.bnn.schema.magnitudes or {}, inputs, self.bnn.schema.columns)
         seed, wait = choose_seed(seed), self.bnn.may_draw(self._mode)
         with seeded(seed, self.bnn.device, wait=wait) as generator, torch.no_grad():
-=======
-        warn_if_rescaled(self.bnn.schema.magnitudes or {}, inputs, self.bnn.schema.columns)
-        with seeded(choose_seed(seed), self.bnn.device) as generator, torch.no_grad():
->>>>>>> f5c3b05 (wip)
             return self._predict(inputs, count, generator, x.index if is_pandas(x) else None)
 
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:

@@ -12,15 +12,10 @@ from bnnkit.data.inputs import Inputs, map_inputs
 from bnnkit.data.magnitudes import Magnitude
 from bnnkit.files import nest, unnest
 from bnnkit.model.bnn import BNN, Schema
-<<<<<<< HEAD
 from bnnkit.model.instances import copy_of
-from bnnkit.model.lifting import assemble, check_net, site_of
-from bnnkit.runtime import seeded
-=======
 from bnnkit.model.lifting import assemble, site_of
-from bnnkit.model.network import copy_of
 from bnnkit.model.site import Site
->>>>>>> f5c3b05 (wip)
+from bnnkit.runtime import seeded
 from bnnkit.storage.identity import OTHER_OUTPUTS, agree, leaf_layers
 
 _WIDE = 16.0  # times the made-up rows
