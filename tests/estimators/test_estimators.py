@@ -15,8 +15,17 @@ from tests.estimators.tables import NOISE, TINY, houses
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:tests")  # of runs this short
 
 
-def small_net(inputs, outputs):
-    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
+class SmallNet:
+    """A function's text holds its address, which would give each worker other test names."""
+
+    def __call__(self, inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+    def __repr__(self):
+        return "small_net"
+
+
+small_net = SmallNet()
 
 
 def expected_failures(estimator):

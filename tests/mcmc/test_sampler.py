@@ -134,7 +134,7 @@ def test_a_huge_step_raises_with_the_chain_and_the_step(prior):
         ({"mass": {"0.weight": 1}}, "needs those of the sites"),
         ({"device": "gpu"}, "device='gpu' cannot be used"),
         ({"schedule": Cyclical(2, 2, draws=5)}, "draws=5 is more than"),
-        ({"schedule": Cyclical(10**12, 2)}, "would take .* GB"),
+        ({"schedule": Cyclical(10**7, 2), "chains": 10**4}, "would take .* GB"),
     ],
 )
 def test_senseless_options_are_refused(options, message):
