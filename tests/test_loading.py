@@ -43,6 +43,7 @@ class TestStoredFiles:
             bk.load(path, build())
 
 
+@pytest.mark.filterwarnings("ignore:Only the 3 stored draws")
 @pytest.mark.parametrize("name", RESUMABLE)
 @pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
 def test_an_unfinished_run_goes_on_to_the_same_result(folder, name, tmp_path):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.arrays import (
+    as_pandas,
     as_tensor,
     check_finite,
     in_column_order,
@@ -152,8 +153,9 @@ def weighted_labels(
 
 def fill_labels(y: Any, skip_missing: bool, fallback: Any) -> tuple[Any, Tensor | None]:
     """`y` with a label that occurs in place of each that is left out, and which are present."""
+    y = as_pandas(y)
     if isinstance(y, Tensor):
-        labels: Any = y.detach().cpu()
+        labels: Any = as_tensor(y, "y").cpu()
         unknown: Any = labels.isnan()
         gaps = unknown | ((labels == IGNORED_LABEL) & labels.is_signed())
     else:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from bnnkit.checks import check_choice, listed
+from bnnkit.errors import warn
 from bnnkit.laplace.leave_one_out import errors_on_new_rows
 from bnnkit.laplace.linearisation import CentredNet, Linearisation
 from bnnkit.laplace.planning import Subset, make_plan
@@ -84,6 +85,7 @@ def laplace(
         net = CentredNet(run.bnn, _centre(run.bnn, at))
         plan = make_plan(net, run.batches.rows, structure, subset)
         linear = Linearisation(net, plan)
+        _warn_if_correlations_are_lost(run.bnn, plan.sites)
         with progress_bar(run.num_rows, "Curvature", progress, unit="row") as bar:
             found = survey(linear, run.batches, bar)
         warn_if_untrained(linear, run.batches, found)
@@ -124,6 +126,15 @@ def _check_tuning(tune: str | None, validation: Any) -> None:
         raise ValueError('tune="validation" needs held-out rows. Pass validation=(x, y).')
     if tune != "validation" and validation is not None:
         raise ValueError(f'With tune={tune!r}, validation would go unused. Add tune="validation".')
+
+
+def _warn_if_correlations_are_lost(bnn: BNN, subset: Sequence[str]) -> None:
+    priors = {name: bnn.sites[name].density for name in subset}
+    if lost := [n for n, p in priors.items() if not p.independent and p.covariance_root() is None]:
+        warn(
+            f"The prior of {listed(lost)} correlates its entries but does not say how, so Laplace "
+            "treats them as uncorrelated. Give the prior a method covariance_root."
+        )
 
 
 def _checked_subset(subset: Any) -> Subset:

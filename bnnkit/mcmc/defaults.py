@@ -24,7 +24,7 @@ def default_schedule(run: Run) -> Cyclical:
 
     It follows from the model and the data alone, so that a run means the same on every machine.
     """
-    steps = _FEWEST_STEPS
+    run, steps = run.uncut or run, _FEWEST_STEPS
     is_suited = run.bnn.dtype == torch.float32 and knows_likelihood(run.bnn) and knows_steps(run)
     if is_suited and dense_layers(run):
         units = sum(shape[0] for shape in run.layout.shapes.values() if len(shape) == 2)

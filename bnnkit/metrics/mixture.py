@@ -29,6 +29,10 @@ class Mixture(ABC):
         self.noise = noise.expand_as(draws)
         self.shape = tuple(draws.shape[1:])
 
+    @property
+    def is_discrete(self) -> bool:
+        return False
+
     def of_draws(self, kept: Tensor) -> Self:
         """The mixture of some of the draws."""
         part = copy.copy(self)

@@ -41,7 +41,10 @@ def to_arviz(posterior: Mapping[str, np.ndarray], sample_stats: Mapping[str, np.
     if sample_stats:
         groups["sample_stats"] = to_dataset(sample_stats)
     if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(**groups)
+        from bnnkit.posterior.inference_data import InferenceData
+
+        kind = InferenceData if "log_likelihood" in sample_stats else arviz.InferenceData
+        return kind(**groups)
     return xarray.DataTree.from_dict(groups)
 
 

@@ -7,6 +7,7 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
+import bnnkit
 from bnnkit.diagnostics.causes import LOW_ACCEPTANCE, MINIBATCH_TOLERANCE, MOST_INFLATION
 from bnnkit.diagnostics.dynamics import Dynamics
 from bnnkit.diagnostics.mixing import Mixing
@@ -18,7 +19,7 @@ from bnnkit.posterior.base import Posterior
 from bnnkit.report.figures import Scored
 from bnnkit.variational.elbo import ElboTrace
 
-_PACKAGES = ("bnnkit", "torch", "pyro-ppl", "arviz", "numpy")
+_PACKAGES = ("torch", "pyro-ppl", "arviz", "numpy")
 
 
 def collect(
@@ -59,7 +60,9 @@ def collect(
         if ranked is None
         else [{"input": k, "relevance": v} for k, v in ranked.items()],
         "fixed": [*bnn.fixed, *(name for name in bnn.sites if name not in random)],
-        "versions": {"python": platform.python_version(), **{p: version(p) for p in _PACKAGES}},
+        # Our own is not looked up, since a clone on PYTHONPATH has no metadata.
+        "versions": {"python": platform.python_version(), "bnnkit": bnnkit.__version__}
+        | {package: version(package) for package in _PACKAGES},
         "summary": {} if mixing is None else mixing.summary.to_dict("index"),
     }
 

@@ -16,6 +16,7 @@ from bnnkit.diagnostics.assess import assess, check_finite_draws
 from bnnkit.diagnostics.mixing import COLUMNS
 from bnnkit.diagnostics.monte_carlo import check_tails, monte_carlo_error
 from bnnkit.diagnostics.prior import InferredScales, inferred_scales
+from bnnkit.diagnostics.scores import check_scores
 from bnnkit.diagnostics.verdict import Diagnostics
 from bnnkit.evaluation import evaluate
 from bnnkit.files import PathLike, write_atomically
@@ -160,6 +161,7 @@ def diagnose(posterior: Posterior, data: Any, ood: Any = None) -> Report:
             errors = monte_carlo_error(posterior, score, prediction, *others)
     found = assess(posterior, prediction, (x, y))
     found.findings.extend(check_tails(prediction, y))
+    found.findings.extend(check_scores(prediction, metrics))
     scales = inferred_scales(posterior, x) if isinstance(posterior, Samples) else None
     return Report(posterior, found, Scored(prediction, y, metrics, errors), scales)
 

@@ -66,6 +66,8 @@ class Run:
     has_convolutions: bool
     workers: Executor  # `threads` of them
     chain_states: ChainStates | None = None  # if the net changes as it runs
+    # The run before its trunk was cut off, if a machine with less memory would have left it whole.
+    uncut: "Run | None" = None
     slow_path: list[str] = field(default_factory=list)  # why, and the fix. `Progress` logs it.
 
     @property

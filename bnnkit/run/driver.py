@@ -12,12 +12,12 @@ from torch import Tensor
 
 from bnnkit.checks import check_count
 from bnnkit.errors import DivergenceError
-from bnnkit.model.bnn import BNN
+from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.model.network import Mode
 from bnnkit.run.chain_state import chain_states
 from bnnkit.run.checkpoint import Checkpoint
 from bnnkit.run.context import Options, Run, start_run
-from bnnkit.run.progress import Progress, progress_bar
+from bnnkit.run.progress import Progress, announce_if_large, progress_bar
 from bnnkit.run.trunk import past_trunk
 from bnnkit.schedules import Cyclical, Schedule, with_cycles
 
@@ -31,6 +31,9 @@ def drive(
     """Start a run. A method then calls `schedule`, `begin`, `track` and `complete`."""
     began, checkpoint = time.monotonic(), Checkpoint(options.checkpoint, method)
     options = replace(options, seed=checkpoint.seed if options.seed is None else options.seed)
+    check_bnn(bnn)
+    if options.progress:
+        announce_if_large(method, sum(tensor.numel() for tensor in bnn.net.parameters()))
     with start_run(bnn, data, **vars(options), **batching) as whole:
         states = chain_states(whole.bnn, next(whole.batches.in_order()).x, mode)
         whole = replace(whole, chain_states=states)

@@ -16,6 +16,8 @@ from bnnkit.runtime import take_turns
 
 _TIMED_BLOCKS = 15
 _BLOCKS_TO_TELL, _SECONDS_TO_TELL = 3, 10.0  # The first block also traces and checks.
+_LONG_SECONDS = 3600.0  # A run with more ahead of it says so.
+_LARGE_WEIGHTS = 250_000  # From here, the checks before the first step can be felt.
 _BLOCK_SECONDS = 0.25  # at most, when a pause is due
 _UNITS = [(2 * 86_400, 86_400, "days"), (2 * 3600, 3600, "hours"), (100, 60, "minutes")]
 
@@ -38,6 +40,7 @@ class Progress:
     ) -> None:
         self._checkpoint, self._bar, self._slow_path = checkpoint, bar, slow_path
         self._left = 0  # steps
+        self._has_told = False  # how long they will take
         self._timing, self._pause_at = Timing(), math.inf
         self.most_steps = math.inf  # between two reports, so that a pause comes on time
         self._parts: dict[str, Any] = {"timing": self._timing}
@@ -79,6 +82,8 @@ class Progress:
         is_timed = len(self._timing.per_step) >= _BLOCKS_TO_TELL or self.seconds > _SECONDS_TO_TELL
         if self._slow_path and (is_timed or self._left <= 0):
             self._note_slow_path()
+        elif not self._has_told and self._pause_at == math.inf:
+            self._note_if_long()
         take_turns()
         self._stepped_at = time.monotonic()
         if self._pause_at < math.inf:
@@ -94,7 +99,27 @@ class Progress:
             self._slow_path[0],
             duration(self._left * self.seconds_per_step),
         )
-        self._slow_path = []
+        self._slow_path, self._has_told = [], True
+
+    def _note_if_long(self) -> None:
+        """By the quickest recent block, since the first ones also tune."""
+        timed = self._timing.per_step
+        if len(timed) < _BLOCKS_TO_TELL or self._timing.seconds < _SECONDS_TO_TELL:
+            return
+        if (seconds := self._left * min(timed)) > _LONG_SECONDS:
+            logging.getLogger("bnnkit").warning(
+                "At this pace, the %s steps that are left will take about %s. Fewer cycles, epochs "
+                "or random weights shorten that, and checkpoint= lets a stopped run go on.",
+                f"{self._left:,}",
+                duration(seconds),
+            )
+            self._has_told = True
+
+
+def announce_if_large(method: str, weights: int) -> None:
+    """The bar shows only once steps are taken."""
+    if weights >= _LARGE_WEIGHTS:
+        tqdm.write(f"bnnkit: setting up {method} on a net of {weights:,} weights.", sys.stderr)
 
 
 def duration(seconds: float) -> str:

@@ -28,6 +28,8 @@ from bnnkit.run.context import Run
 
 Convert = Callable[[Inputs], Inputs]
 
+_ALWAYS_KEPT = 2**28  # bytes of features. More are kept only where there is room.
+
 
 def past_trunk(run: Run, mode: Mode = "sample") -> Run:
     """`run` on the trunk's features, where those are the same in every epoch. Else `run` itself.
@@ -51,6 +53,7 @@ def past_trunk(run: Run, mode: Mode = "sample") -> Run:
         bnn=cut.bnn,
         batches=replace(batches, rows=rows),
         has_convolutions=cut.head.has_convolutions,
+        uncut=run if _bytes_of(features) > _ALWAYS_KEPT else None,
     )
 
 
@@ -72,8 +75,8 @@ def _all_features(cut: Cut, pieces: Iterable[Inputs], rows: int) -> Inputs | Non
     for piece in pieces:
         if (features := cut.features(piece)) is None:
             return None
-        size = sum(tensor.nbytes for tensor in named_inputs(features).values())
-        if not (found or fits_with_room(2 * size * rows // count_rows(piece), cut.whole.device)):
+        size = _bytes_of(features) * rows // count_rows(piece)
+        if not (found or size <= _ALWAYS_KEPT or fits_with_room(2 * size, cut.whole.device)):
             return None
         found.append(features)
     whole = join_rows(found)
@@ -88,6 +91,10 @@ def _all_features(cut: Cut, pieces: Iterable[Inputs], rows: int) -> Inputs | Non
     )
     is_same = torch.allclose(long[tuple(map(slice, own.shape))], own, rtol=1e-4, atol=1e-6)
     return whole if is_same else None
+
+
+def _bytes_of(features: Inputs) -> int:
+    return sum(tensor.nbytes for tensor in named_inputs(features).values())
 
 
 def _repeats_itself(batches: Minibatches) -> bool:

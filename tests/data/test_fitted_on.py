@@ -1,5 +1,7 @@
 """A result remembers its labels, its columns and the scale of its inputs."""
 
+import importlib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -136,7 +138,7 @@ def test_a_net_that_scales_its_own_inputs_gets_no_warning():
 
 @pytest.mark.parametrize("library", ["polars", "pyarrow"])
 def test_other_frames_are_read_as_those_of_pandas(library):
-    module = pytest.importorskip(library)
+    module = importlib.import_module(library)
     build = module.DataFrame if library == "polars" else module.table
     columns = dict(zip("abcd", X.T.tolist(), strict=True))
     labels = [["ant", "bee", "cat"][k] for k in Y]

@@ -11,7 +11,10 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import bnnkit as bk
+from bnnkit.mcmc.defaults import default_schedule
 from bnnkit.model.trunk import find_cut
+from bnnkit.run.context import start_run
+from bnnkit.run.trunk import past_trunk
 from bnnkit.schedules import Cyclical
 
 QUIET = {"seed": 0, "progress": False, "compile": False, "batch_size": 50}
@@ -148,6 +151,20 @@ def test_each_method_runs_the_trunk_once_a_row_with_the_same_result(method, monk
     monkeypatch.setattr(bk.BNN, "fixed", [])  # Now nothing is cut.
     torch.testing.assert_close(METHODS[method](bnn, (x, y)).predict(x, seed=0).probs, probs)
     assert sum(calls) > 10 * ROWS
+
+
+@pytest.mark.parametrize(("always_kept", "epochs"), [(2**28, 4000), (0, 1000)])
+def test_free_memory_does_not_change_the_default_schedule(always_kept, epochs, monkeypatch):
+    """A dense head on kept features earns long cycles: 40 steps for each of its 100 weights."""
+    trunk = nn.Sequential(nn.Linear(3, 24), nn.LayerNorm(24)).requires_grad_(False)
+    bnn, data = bk.lift(nn.Sequential(trunk, nn.Linear(24, 4))), (torch.randn(8, 3), [0, 1] * 4)
+    monkeypatch.setattr("bnnkit.run.trunk._ALWAYS_KEPT", always_kept)
+    for free in (0, 10**12):
+        monkeypatch.setattr("bnnkit.memory.free_memory", lambda device, free=free: free)
+        with start_run(bnn, data) as whole:
+            run = past_trunk(whole)
+            assert (run is whole) == (free == always_kept == 0)
+            assert default_schedule(run).epochs == epochs
 
 
 def test_norm_layers_in_the_head_keep_their_statistics(monkeypatch):

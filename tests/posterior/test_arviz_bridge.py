@@ -1,7 +1,9 @@
+import pickle
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from bnnkit.posterior.arviz_bridge import import_arviz, to_arviz
 
@@ -16,6 +18,14 @@ def test_groups_keep_names_shapes_and_values():
     np.testing.assert_array_equal(data.posterior["0.weight"], weight)
     assert data.sample_stats["log_likelihood"].shape == (6, 5)
     assert len(import_arviz().summary(data)) == 7
+
+
+def test_leave_one_out_never_takes_the_total_log_likelihood_for_a_row():
+    values = np.random.default_rng(0).standard_normal((2, 50))
+    data = to_arviz({"w": values}, {"log_likelihood": values})
+    for each in (data, data.isel(draw=slice(10, None)), pickle.loads(pickle.dumps(data))):
+        with pytest.raises(TypeError, match=r"log.likelihood"):
+            import_arviz().loo(each)
 
 
 def test_statistics_may_be_absent():

@@ -8,6 +8,7 @@ from torch import nn
 import bnnkit as bk
 from bnnkit.gradients.joint import PriorGradient
 from bnnkit.priors import Gaussian, Hierarchical, Matern, Prior
+from tests.laplace.explicit import fit
 
 
 def own_class(parent):
@@ -43,6 +44,31 @@ def test_neighbouring_tensors_each_follow_their_own_options(parent, number, wrap
 def test_priors_are_equal_just_if_their_options_are(make):
     narrow = own_class(Prior)
     assert len({narrow(make(values)) for values in ([1, 2], [1, 2], [1, 3], [1, 2, 3])}) == 3
+
+
+def test_laplace_uses_the_covariance_of_a_correlated_prior_or_warns():
+    root = torch.tensor([[1.0, 0.0], [0.8, 0.6]], dtype=torch.float64)
+
+    class Correlated(Prior):
+        independent = False
+
+        def log_prob(self, z):
+            return torch.distributions.MultivariateNormal(0 * z, scale_tril=root).log_prob(z)
+
+        def sample(self, like):
+            return torch.randn_like(like) @ root.T
+
+    class WithRoot(Correlated):
+        def covariance_root(self):
+            return root.numpy()
+
+    net, x = nn.Linear(2, 1, bias=False).double(), torch.randn(3, 2).double()
+    data, noise = (x, net(x).detach()), bk.likelihoods.Gaussian(1.0)
+    with pytest.warns(UserWarning, match="'weight' correlates .* covariance_root"):
+        fit(net, data, Correlated(std=1.0), noise, structure="full")
+    found = fit(net, data, WithRoot(std=1.0), noise, structure="full").output_moments(x)[1]
+    exact = x @ (x.T @ x + torch.cholesky_inverse(root)).inverse() @ x.T
+    torch.testing.assert_close(found.flatten(), exact.diagonal())
 
 
 def test_cached_results_are_no_options():
