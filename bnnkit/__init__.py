@@ -30,6 +30,7 @@ from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.prior_predictive import prior_predictive
 from bnnkit.posterior.samples import Samples
 from bnnkit.variational import svi
+from bnnkit.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from bnnkit import datasets, plots
@@ -37,8 +38,6 @@ if TYPE_CHECKING:
     from bnnkit.lab import Study, sweep
     from bnnkit.report import Report, diagnose
     from bnnkit.weights import fit_priors, weight_statistics
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BNN",

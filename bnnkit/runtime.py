@@ -128,9 +128,9 @@ def generator_states(device: torch.device) -> tuple[Any, ...]:
 
 
 def _set_states(device: torch.device, states: tuple[Any, ...]) -> None:
-    python, (kind, keys, *rest), own = states
+    python, (kind, keys, place, has_gauss, gauss), own = states
     random.setstate(python)
-    np.random.set_state((kind, np.frombuffer(keys, np.uint32), *rest))
+    np.random.set_state((kind, np.frombuffer(keys, np.uint32), place, has_gauss, gauss))
     for generator, state in zip(_torchs_generators(device), own, strict=True):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 

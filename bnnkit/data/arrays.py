@@ -28,7 +28,7 @@ def as_pandas(values: Any) -> Any:
     import pandas as pd  # polars' own to_pandas needs pyarrow.
 
     if not hasattr(values, "columns"):
-        categories = getattr(values.dtype, "categories", None)  # a Series, for an Enum
+        categories: Any = getattr(values.dtype, "categories", None)  # a Series, for an Enum
         is_enum = hasattr(categories, "to_list")
         dtype = pd.CategoricalDtype(categories.to_list()) if is_enum else None
         return pd.Series(values.to_numpy(), name=values.name, dtype=dtype)

@@ -1,6 +1,7 @@
 """The gradient of a model's log joint, for all chains at once."""
 
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -23,11 +24,11 @@ def likelihood_gradient(run: Run, position: Tensor, mode: Mode, steps: int) -> K
     def objective(weights: dict[str, Tensor], batch: Batch) -> Tensor:
         return run.bnn.log_likelihood(weights, batch[0], batch[1], mode)
 
-    path: Kernel | Gradient = first_path(
+    back_ends: list[Callable[[], Kernel | Gradient]] = [
         lambda: native_kernel(run, position, mode, steps),
         lambda: Gradient(objective, run.layout, position, run, steps=steps, row_parts=2),
-    )
-    return path
+    ]
+    return first_path(*back_ends)
 
 
 class JointGradient:

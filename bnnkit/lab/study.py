@@ -171,7 +171,7 @@ def draw_curves(
 ) -> Axes:
     """Points of categories are not joined. A baseline that lacks the setting is a level line."""
     ax, is_numeric = axes(ax), design.is_numeric(x)
-    ticks = design.priors if x == "prior" else design.axes[x]
+    ticks: list[Any] = design.priors if x == "prior" else design.axes[x]
     others = [name for name, labels in design.axes.items() if name != x and len(labels) > 1]
     groups = list(summary.groupby(["prior", *others], sort=False, dropna=False))
     drawn = sum(rows[x].isin(ticks).any() for _, rows in groups)
@@ -216,7 +216,8 @@ def _mark_numbers(ax: Axes, ticks: list[float]) -> None:
 
 def _mark_categories(ax: Axes, ticks: list[str]) -> None:
     """Labels too long for their share of the axis are wrapped, or slanted if a word is."""
-    width, look = max(1, _AXIS_WIDTH // len(ticks)), {}
+    width = max(1, _AXIS_WIDTH // len(ticks))
+    look: dict[str, Any] = {}
     if any(len(word) > width for tick in ticks for word in tick.split()):
         width, look = _LABEL_WIDTH, {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     ax.set_xticks(range(len(ticks)), [literal(textwrap.fill(t, width)) for t in ticks], **look)

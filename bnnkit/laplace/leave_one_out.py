@@ -61,7 +61,7 @@ def _linearised(
     try:
         linear = Linearisation(net, make_plan(net, batches.rows, "diag", "all"))
         for local, y in linear.pieces(batches.in_order()):
-            own = [Jacobian(*j) for j in local.jacobians]  # type: ignore[arg-type]
+            own = [Jacobian(*j) for j in local.jacobians]
             own = [Jacobian.of_dense(j.dense()) if j.is_shared else j for j in own]
             if sum(j.footprint() for j in own) * len(batches.rows) > _MOST_NUMBERS * len(y):
                 return None

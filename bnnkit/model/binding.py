@@ -144,7 +144,8 @@ def _checked_outputs(bnn: BNN, x: Inputs) -> Tensor:
 
 def _scales_itself(bnn: BNN, x: Inputs) -> bool:
     """Whether the first random layer is a norm layer, or gets inputs of a usual size."""
-    weights, answers = bnn.net_weights(), []
+    weights = bnn.net_weights()
+    answers: list[bool] = []
     own = set(map(id, weights.values()))
 
     def look(call: Call) -> Any:

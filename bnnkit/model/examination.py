@@ -146,7 +146,8 @@ class _Subject:
 
     def run(self, x: Inputs, mode: Mode) -> Trial:
         held = self._held()
-        before, read, written, calls = self._copied(held), set(), set(), set()
+        read: set[Any] = set()
+        before, written, calls = self._copied(held), set(), set()
         tensors = {key: value for key, value in held.items() if isinstance(value, Tensor)}
         by_id = {id(tensor): key for key, tensor in tensors.items()}
         by_memory = {_memory(tensor): key for key, tensor in tensors.items() if _memory(tensor)}
@@ -176,7 +177,7 @@ class _Subject:
     ) -> dict[str, tuple[int, ...]]:
         """All numbers and small tensors of the layers with state, since some change only later."""
         owners = {name.rpartition(".")[0] for name in state}
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for (name, *within), value in last.items():
             if within or name in self._random or name.rpartition(".")[0] not in owners:
                 continue

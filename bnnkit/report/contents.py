@@ -7,7 +7,6 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
-import bnnkit
 from bnnkit.diagnostics.causes import LOW_ACCEPTANCE, MINIBATCH_TOLERANCE, MOST_INFLATION
 from bnnkit.diagnostics.dynamics import Dynamics
 from bnnkit.diagnostics.mixing import Mixing
@@ -18,6 +17,7 @@ from bnnkit.laplace.posterior import Laplace
 from bnnkit.posterior.base import Posterior
 from bnnkit.report.figures import Scored
 from bnnkit.variational.elbo import ElboTrace
+from bnnkit.version import __version__
 
 _PACKAGES = ("torch", "pyro-ppl", "arviz", "numpy")
 
@@ -60,8 +60,7 @@ def collect(
         if ranked is None
         else [{"input": k, "relevance": v} for k, v in ranked.items()],
         "fixed": [*bnn.fixed, *(name for name in bnn.sites if name not in random)],
-        # Our own is not looked up, since a clone on PYTHONPATH has no metadata.
-        "versions": {"python": platform.python_version(), "bnnkit": bnnkit.__version__}
+        "versions": {"python": platform.python_version(), "bnnkit": __version__}
         | {package: version(package) for package in _PACKAGES},
         "summary": {} if mixing is None else mixing.summary.to_dict("index"),
     }

@@ -21,7 +21,7 @@ def chain_states(bnn: BNN, x: Inputs, mode: Mode) -> "ChainStates | None":
     x = slice_rows(x, 0, 3)
     if mode == "train":
         with seeded(0, bnn.device):
-            checked_reach(bnn, *[take_rows(x, (0, 1))] * 2, mode)
+            checked_reach(bnn, pair := take_rows(x, (0, 1)), pair, mode)
     else:
         check_fit_for_sampling(bnn.network, bnn.net_weights(), x)
     behaviour = bnn.behaviour(x, mode)

@@ -69,7 +69,7 @@ class Checkpoint:
     def default(self, name: str, value: Value) -> Value:
         """For an option that was left out: `value`, or what the stored run chose in its place."""
         stored = self._stored.options | {"schedule": self.schedule}
-        chosen = stored[name] if name in self._stored.defaults else value
+        chosen: Any = stored[name] if name in self._stored.defaults else value
         self._own.defaults.append(name)
         return chosen
 

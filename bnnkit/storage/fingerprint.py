@@ -98,7 +98,7 @@ class Fingerprints:
             return ["handle"]
         try:
             reduce = copyreg.dispatch_table.get(type(value))
-            recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+            recipe: Any = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # Whatever a foreign type raises, it means that pickle cannot see in.
             self.opaque.add(type(value).__name__)
             return ["opaque", type(value).__name__]

@@ -100,8 +100,9 @@ def svi(
         position = _starts(run, family, init, chains)
         if init is None:
             _carry_over(given.by_latent(parameters), family.by_latent(position[0]))
-        options = {"chains": chains, "schedule": schedule, "kl_weight": kl_weight, "anneal": anneal}
-        options |= {"lr": lr, "init": "guide" if init is None else describe_init(init)}
+        options: dict[str, Any] = {"chains": chains, "schedule": schedule, "kl_weight": kl_weight}
+        options |= {"anneal": anneal, "lr": lr}
+        options["init"] = "guide" if init is None else describe_init(init)
         driver.begin(options, position, guide=[family.name, family.options()])
         head, total = driver.run, schedule.total_epochs * per_epoch
         period = cycle_steps if training.anneals_every_cycle else total
