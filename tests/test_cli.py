@@ -55,7 +55,7 @@ def test_a_sweep_writes_its_page_and_table_and_a_rerun_only_reads(tmp_path, caps
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["run", "--data", "imagenet"], "invalid choice"),
+        (["run", "--data", "imagenet"], "is none of digits, mnist"),
         (["run", "--data", "mnist", "--root", "."], "--download"),
         (["run", "--prior", "matern"], "meets no filter"),
         (["run", "--chains", "0"], "chains must be at least 1"),

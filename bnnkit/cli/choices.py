@@ -8,19 +8,23 @@ from typing import Any
 import bnnkit as bk
 
 PRIORS = {
+    "auto": bk.priors.Auto,
     "gaussian": bk.priors.Gaussian,
     "laplace": bk.priors.Laplace,
     "student-t": bk.priors.StudentT,
     "matern": bk.priors.Matern,
+    "horseshoe": bk.priors.Horseshoe,
 }
 DATA = ("digits", "mnist", "fashion-mnist", "cifar10", "wine")
+SAMPLERS = ("auto", "langevin")
 NETS = ("fcnn", "cnn", "resnet20", "wide-resnet")
 
-# Dense nets sized to the small sets. Pixels in [0, 1] need a wider prior than He's scale.
+# Dense nets sized to the small sets.
 _FCNN_OPTIONS: dict[str, dict[str, Any]] = {
     "digits": {"depth": 2},
     "wine": {"width": 20, "activation": "tanh"},
 }
+# Pixels in [0, 1] need a wider prior than He's scale, unless the prior infers its own.
 GAINS = {"digits": 3.0}
 
 _CYCLES = 24
@@ -56,6 +60,12 @@ def _schedule(epochs: int | None) -> bk.schedules.Cyclical | None:
     return bk.schedules.Cyclical(min(_CYCLES, epochs), max(1, round(epochs / _CYCLES)))
 
 
+def length_of(method: str, epochs: int) -> dict[str, Any]:
+    """--epochs as an argument of the method's own function."""
+    has_schedule = method in ("sgmcmc", "mean-field", "low-rank", "rank1")
+    return {"schedule": _schedule(epochs)} if has_schedule else {"epochs": epochs}
+
+
 def _sgmcmc(bnn: bk.BNN, data: Any, epochs: int | None, **options: Any) -> bk.Posterior:
     return bk.sgmcmc(bnn, data, schedule=_schedule(epochs), **options)
 
@@ -80,7 +90,7 @@ def _mc_dropout(bnn: bk.BNN, data: Any, **options: Any) -> bk.Posterior:
 
 # Each method, and the flags that it takes beside --epochs, --seed and --device.
 METHODS: dict[str, tuple[Callable[..., bk.Posterior], tuple[str, ...]]] = {
-    "sgmcmc": (_sgmcmc, ("chains", "temperature", "until", "max_time")),
+    "sgmcmc": (_sgmcmc, ("chains", "sampler", "temperature", "until", "max_time")),
     "mean-field": (partial(_svi, bk.guides.mean_field), ("chains", "kl_weight")),
     "low-rank": (partial(_svi, bk.guides.low_rank), ("chains", "kl_weight")),
     "rank1": (partial(_svi, bk.guides.rank1), ("chains", "kl_weight")),

@@ -9,23 +9,39 @@ import bnnkit as bk
 from bnnkit.cli import choices, shared
 
 _CALIBRATIONS = ("temperature", "vector", "dirichlet")
+_TABLE_FLAGS = ("target", "task", "holdout", "drop", "categories", *shared.READING_FLAGS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_arguments(parser, out="bnnkit-run")
     add = parser.add_argument
-    add("--prior", choices=list(choices.PRIORS), default="gaussian", help=shared.DEFAULT)
+    sets = ", ".join(choices.DATA)
+    add("--data", default="digits", help=f"a CSV, TSV or Parquet file, or {sets}; {shared.DEFAULT}")
+    shared.add_arguments(parser, out="bnnkit-run")
+    usual = "default: auto, or gaussian with --gain or another --method"
+    add("--prior", choices=list(choices.PRIORS), help=usual)
+    add("--sampler", choices=choices.SAMPLERS, help="of sgmcmc; default: auto")
     add("--temperature", type=float, help="of sgmcmc; default: 1")
     add("--until", choices=["converged"], help="of sgmcmc: go on until the diagnostics pass")
     add("--max-time", type=float, metavar="SECONDS", help="of sgmcmc: the time to fit the run to")
     add("--calibrate", choices=_CALIBRATIONS, help="also calibrate, on half of the test rows")
+    add = parser.add_argument_group("a table of your own").add_argument
+    add("--target", metavar="COLUMN", help="what to predict")
+    add("--task", choices=["classes", "numbers"], help="default: judged by the target's values")
+    add("--holdout", type=float, metavar="SHARE", help="of the rows, for the scores; default: 0.2")
+    add("--drop", nargs="+", metavar="COLUMN", help="columns to leave out")
+    add("--categories", nargs="+", metavar="COLUMN", help="columns whose numbers are only codes")
+    shared.add_reading_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.data not in choices.DATA:
+        from bnnkit.cli import run_table  # here, since it loads pandas and scikit-learn
+
+        return run_table.run(options)
+    shared.refuse_given(options, _TABLE_FLAGS, "is for a table of your own, as in --data FILE")
     fit = choices.METHODS[options.method][0]
-    flags = shared.given(options, ["temperature", "until", "max_time"])
-    settings = shared.fixed_settings(options) | flags
-    prior = shared.prior_of(options.prior, options)
+    settings = shared.fixed_settings(options) | shared.given(options, shared.SAMPLER_FLAGS)
+    prior = shared.prior_of(options.prior or _default_prior(options), options)
     train, test = choices.load_data(options.data, options.root, options.download)
     net, build = shared.build_net(options, train)
     bnn = bk.lift(net, prior)
@@ -33,21 +49,16 @@ def run(options: argparse.Namespace) -> int:
 
     posterior = fit(bnn, train, seed=options.seed, **settings)
     posterior.save(out / "posterior.safetensors")
-    report = bk.diagnose(posterior, test)
-    report.save(out / "report.html")
-    report.save(out / "report.json")
-    print(report)
-    if "stopped" in posterior.settings:
-        print(f"Stopped: {posterior.settings['stopped']}.")
-    if report.next_step:
-        print("With this command, pass --until converged, or raise --epochs or --max-time.")
-    elif report.verdict == "not converged" and options.method != "sgmcmc":
-        print("This command tunes its own steps, so the setting to raise here is --epochs.")
+    status = shared.publish(bk.diagnose(posterior, test), posterior, options.method, out)
     if options.calibrate:
         _calibrate(posterior, test, options.calibrate, out)
-    print(f"Report: {out / 'report.html'}")
     print(f"Posterior: bk.load({str(out / 'posterior.safetensors')!r}, {_as_code(build)})")
-    return 130 if getattr(posterior, "interrupted", False) else 0
+    return status
+
+
+def _default_prior(options: argparse.Namespace) -> str:
+    """Only the sampler infers scales well. A gain is a scale that the user has chosen."""
+    return "auto" if options.method == "sgmcmc" and options.gain is None else "gaussian"
 
 
 def _calibrate(posterior: bk.Posterior, test: Any, method: str, out: Path) -> None:

@@ -11,17 +11,19 @@ import torch
 from bnnkit.checks import check_count
 from bnnkit.cli import choices
 from bnnkit.files import writable_folder
+from bnnkit.posterior.base import Posterior
 from bnnkit.priors import Prior
 from bnnkit.runtime import choose_seed, seeded
 
 DEFAULT = "default: %(default)s"
+SAMPLER_FLAGS = ("sampler", "temperature", "until", "max_time")
+READING_FLAGS = ("sep", "decimal", "thousands", "encoding", "header")
 
 
 def add_arguments(parser: argparse.ArgumentParser, out: str) -> None:
     add = parser.add_argument
-    add("--data", choices=choices.DATA, default="digits", help=DEFAULT)
     add("--net", choices=choices.NETS, default="fcnn", help=DEFAULT)
-    add("--gain", type=float, help="widens the prior; default: 3 for the digits, else 1")
+    add("--gain", type=float, help="widens the prior; default: 1, or 3 for a fixed prior on digits")
     add("--method", choices=list(choices.METHODS), default="sgmcmc", help=DEFAULT)
     add("--chains", type=int, help="chains, restarts of a guide, or members of an ensemble")
     add("--epochs", type=int, help="about how many passes over the data; default: chosen for you")
@@ -32,9 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser, out: str) -> None:
     add("--out", metavar="DIR", type=Path, default=Path(out), help=DEFAULT)
 
 
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("how a CSV or TSV file is written").add_argument
+    add("--sep", metavar="MARK", help="such as ';' or tab; default: a comma, or tab for .tsv")
+    add("--decimal", metavar="MARK", help="default: a point")
+    add("--thousands", metavar="MARK", help="that groups digits; default: none")
+    add("--encoding", help="such as cp1252 or utf-16; default: utf-8")
+    add("--header", type=int, metavar="ROW", help="of the columns' names, from 1; default: first")
+
+
 def prior_of(name: str, options: argparse.Namespace) -> Prior:
-    gain = choices.GAINS.get(options.data, 1.0) if options.gain is None else options.gain
-    return choices.PRIORS[name](gain=gain)
+    usual = 1.0 if name in ("auto", "horseshoe") else choices.GAINS.get(options.data, 1.0)
+    return choices.PRIORS[name](gain=usual if options.gain is None else options.gain)
 
 
 def build_net(options: argparse.Namespace, train: Any) -> tuple[torch.nn.Module, partial[Any]]:
@@ -58,6 +69,27 @@ def given(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
             flag = name.replace("_", "-")
             raise ValueError(f"--method {options.method} has no --{flag}. Leave it out.")
     return settings
+
+
+def refuse_given(options: argparse.Namespace, names: Iterable[str], why: str) -> None:
+    for name in names:
+        if (value := getattr(options, name)) is not None and value is not False:
+            raise ValueError(f"--{name} {why}. Leave it out.")
+
+
+def publish(report: Any, posterior: Posterior, method: str, out: Path) -> int:
+    """Write and print the report. Returns the exit status."""
+    report.save(out / "report.html")
+    report.save(out / "report.json")
+    print(report)
+    if "stopped" in posterior.settings:
+        print(f"Stopped: {posterior.settings['stopped']}.")
+    if report.next_step:
+        print("With this command, pass --until converged, or raise --epochs or --max-time.")
+    elif report.verdict == "not converged" and method != "sgmcmc":
+        print("This command tunes its own steps, so the setting to raise here is --epochs.")
+    print(f"Report: {out / 'report.html'}")
+    return 130 if posterior.interrupted else 0
 
 
 def out_folder(options: argparse.Namespace) -> Path:

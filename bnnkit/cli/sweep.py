@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_arguments(parser, out="bnnkit-sweep")
     add = parser.add_argument
     several = partial(add, nargs="+")
-    several(
-        "--prior", choices=list(choices.PRIORS), default=_PRIORS, help="default: all but matern"
-    )
+    add("--data", choices=choices.DATA, default="digits", help=shared.DEFAULT)
+    usual = " ".join(_PRIORS)
+    several("--prior", choices=list(choices.PRIORS), default=_PRIORS, help=f"default: {usual}")
     several("--temperature", type=float, metavar="T", help="of sgmcmc; default: 0.01 0.1 1")
     several("--kl-weight", type=float, metavar="W", help="of a guide; default: 1")
     several("--augment", choices=list(_AUGMENTS), help="default: none")

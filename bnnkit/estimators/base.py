@@ -1,6 +1,7 @@
 """What the regressor and the classifier share: the fit, the report and the file."""
 
 import copy
+import dataclasses
 import json
 import time
 from collections.abc import Iterator, Mapping
@@ -74,6 +75,7 @@ class TableEstimator(BaseEstimator):
         seed = self._seed()
         posterior = fit_posterior(x, targets, weights, self._task, **model, seed=seed, **options)
         self._hold(encoder, posterior, classes)
+        self.target_name_ = str(target.name)
         rows = torch.linspace(0, len(x) - 1, min(len(x), _REPORT_ROWS)).round().long()
         self._report_data = x[rows], targets[rows] if classes is None else classes[targets[rows]]
         return self
@@ -120,6 +122,7 @@ class TableEstimator(BaseEstimator):
                 plain[name] = json.loads(json.dumps(value))
         own = {
             "task": self._task,
+            "target": self.target_name_,
             "posterior": kind,
             "architecture": architecture.describe(self.posterior_.bnn.net),
             "encoder": self.encoder_.record(),
@@ -134,6 +137,7 @@ class TableEstimator(BaseEstimator):
         model = cls(**record["options"])
         classes = None if record["classes"] is None else np.array(record["classes"])
         model._hold(TableEncoder.restore(record["encoder"]), posterior, classes)
+        model.target_name_ = record["target"]
         return model
 
     def __sklearn_tags__(self) -> Any:
@@ -153,6 +157,8 @@ class TableEstimator(BaseEstimator):
 
     def _hold(self, encoder: TableEncoder, posterior: Posterior, classes: Any) -> None:
         self.encoder_, self.posterior_ = encoder, posterior
+        bnn = posterior.bnn  # The report names the inputs by these.
+        bnn.schema = dataclasses.replace(bnn.schema, columns=tuple(encoder.features))
         self.n_features_in_ = len(encoder.names)
         vars(self).pop("feature_names_in_", None)
         if encoder.is_named:

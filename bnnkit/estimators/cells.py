@@ -13,12 +13,13 @@ DateOrder = Literal["day-first", "month-first"]
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT"]
 # These may name a category, but no number or date.
 _NO_VALUE = ["na", "n.a.", "nan", "none", "null", "nil", "missing", "unknown", *"?-–—."]
-_BOOLEANS = {"true": "1", "false": "0"}
+BOOLEANS = {"true": "1", "false": "0"}
 _NEARLY_ALL = 0.9  # of a column's cells. The rest are then mistakes, and not categories.
 _FEW_VALUES = 12
 
 _DIGITS = r"\d(?:[\d.,' ]*\d)?"
 _WITH_MARKS = re.compile(rf"[$€£¥(+\-−]{{0,3}} ?{_DIGITS} ?(?P<unit>[^\d ]{{0,8}})")
+_WITH_COMMA = r"[-+−]?\d+,\d+"
 _TIME = r"(?P<time>(?:[ T,].*)?)"
 _YEAR_FIRST = re.compile(rf"\d{{4}}(?:([-/.])\d\d?\1\d\d?{_TIME}|-\d\d)")
 _YEAR_LAST = re.compile(
@@ -47,6 +48,8 @@ def typed(column: pd.Series, order: DateOrder | None = None) -> pd.Series:
             return as_numbers(column)
         if _are_nearly_all(counts, cells.map(_looks_like_date)):
             return as_dates(text, order)
+        if (is_number | cells.str.fullmatch(_WITH_COMMA)).all():
+            return as_numbers(text)  # which refuses them
         has_few_values = len(counts) <= min(_FEW_VALUES, counts.sum() / 2)  # such as 1, 2, "3+"
         if not has_few_values and _are_nearly_all(counts, is_number | _have_units(cells)):
             return as_numbers(text)  # which names the first cell that is none
@@ -180,7 +183,7 @@ def _values(text: pd.Series) -> pd.Series:
 
 
 def _plain_numbers(text: pd.Series) -> pd.Series:
-    text = text.astype("string").str.replace("−", "-").str.lower().replace(_BOOLEANS)
+    text = text.astype("string").str.replace("−", "-").str.lower().replace(BOOLEANS)
     numbers = pd.to_numeric(text, errors="coerce").to_numpy(float, na_value=np.nan, copy=True)
     return pd.Series(numbers, text.index, name=text.name)
 
@@ -204,7 +207,10 @@ def _are_nearly_all(counts: pd.Series, chosen: pd.Series) -> bool:
 def _refuse_number(text: pd.Series, wrong: pd.Series) -> NoReturn:
     first = text[wrong.to_numpy()].iloc[0]
     if re.fullmatch(rf"[-+−]?{_DIGITS}", first):
-        fix = "Read the table with decimal= and thousands= set to its marks."
+        fix = (
+            "Read the table with decimal= and thousands= set to its marks, or mark a column of "
+            'codes with astype("category").'
+        )
     elif _WITH_MARKS.fullmatch(first):
         fix = "Write numbers like -1234.5, with no unit, currency or brackets."
     else:

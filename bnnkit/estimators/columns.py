@@ -1,4 +1,4 @@
-"""How one column becomes inputs of the net. Each kind is plain values, so that files can hold it."""
+"""How one column becomes inputs of the net. Each kind is plain values, which a file can hold."""
 
 import math
 import re

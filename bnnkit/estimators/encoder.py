@@ -120,8 +120,14 @@ class TableEncoder:
                 if len(new := text[text.notna() & (column.codes(text) < 0)]):
                     note(
                         f"Column {column.name!r} has values that the model does not know, in "
-                        f"{counted(len(new), 'row')}: {listed(new.unique())}. They count as average."
+                        f"{counted(len(new), 'row')}: {listed(new.unique())}. They count as "
+                        "average."
                     )
+            if column.name not in self.with_gaps and (gaps := int(_gaps(column, values).sum())):
+                note(
+                    f"Column {column.name!r} is empty in {counted(gaps, 'row')}, as it never was "
+                    "in training. They count as average, and the uncertainty does not show that."
+                )
 
     def to_frame(self) -> pd.DataFrame:
         """The `mean` and `scale` of each feature: all that other code needs to make the inputs."""
@@ -147,9 +153,7 @@ class TableEncoder:
         block = column.encode(values)
         if column.name not in self.with_gaps:
             return block
-        is_text = isinstance(column, Category)
-        gaps = cells.as_text(values).isna() if is_text else np.isnan(block[:, 0])
-        return np.column_stack([block, gaps])
+        return np.column_stack([block, _gaps(column, values)])
 
     def _add_scaling(self, column: Column, values: pd.Series) -> None:
         scaler = StandardScaler().fit(self._block(column, values))
@@ -208,6 +212,12 @@ def note(text: str) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _gaps(column: Column, values: pd.Series) -> np.ndarray:
+    if isinstance(column, Category):
+        return cells.as_text(values).isna().to_numpy()
+    return np.isnan(column.encode(values)[:, 0])
 
 
 def _column_for(raw: pd.Series, values: pd.Series, most_levels: int) -> Column:

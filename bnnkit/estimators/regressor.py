@@ -52,6 +52,12 @@ class BNNRegressor(RegressorMixin, TableEstimator):
         """The central interval (low, high) that holds a new y with probability `level`."""
         return _joined([prediction.interval(level) for prediction in self._predictions(X)])
 
+    def predict_frame(self, X: Any, level: float = 0.9) -> pd.DataFrame:
+        """The columns `mean`, `std`, `low` and `high`, with the index of X."""
+        parts = [prediction.to_frame(level=level) for prediction in self._predictions(X)]
+        frame = pd.concat(parts, ignore_index=True)
+        return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame
+
     def _missing_targets(self, target: pd.Series) -> np.ndarray:
         return np.isnan(self._scored_targets(target))
 

@@ -140,5 +140,5 @@ def test_a_misspelt_column_lists_the_near_names():
 
 
 def test_a_table_past_the_limits_is_refused():
-    with pytest.raises(ValueError, match="2,001 inputs. The limits are"):
+    with pytest.raises(ValueError, match=r"2,001 inputs\. The limits are"):
         TableEncoder.of(np.zeros((2, 2001)))
