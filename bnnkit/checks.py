@@ -11,6 +11,7 @@ LIMITS = {
     **dict.fromkeys(("cycles", "width", "channels"), 10**7),
     **dict.fromkeys(("epochs", "--epochs"), 10**8),
     "cycles * epochs": 10**9,
+    "draws * rows": 10**10,  # of Laplace, whose summary of classes memory does not bound
 }
 
 

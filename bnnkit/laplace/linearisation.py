@@ -109,10 +109,11 @@ class Linearisation:
         self,
         batches: Iterable[tuple[Inputs, Tensor | None]],
         with_fisher: Callable[..., Fisher] | None = None,
+        draws: int = 0,
     ) -> Iterator[tuple[Local, Any]]:
         """Each run of rows with its targets. `with_fisher(outputs, y)`, Jacobians are times √Λ.
 
-        The first run is one row, which shows how many fit in memory.
+        The first run is one row, which shows how many fit in memory, with their `draws`.
         """
         most = 1
         for batch, y in batches:
@@ -125,7 +126,7 @@ class Linearisation:
                     count = len(local.outputs)
                     yield local, own
                     size = sum(jacobian.footprint() for jacobian in local.jacobians)
-                    size += _OUTPUT_COPIES * local.outputs.numel() * (fisher is None)
+                    size += max(_OUTPUT_COPIES, draws) * local.outputs.numel() * (fisher is None)
                     start, most = start + count, max(1, _PIECE_NUMBERS * count // size)
 
     def _local(self, x: Inputs, fisher: Callable[[Tensor], Fisher] | None) -> Local:

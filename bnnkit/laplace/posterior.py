@@ -10,7 +10,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from bnnkit.checks import listed
+from bnnkit.checks import check_count, listed
 from bnnkit.data.inputs import (
     Inputs,
     as_inputs,
@@ -188,15 +188,16 @@ class Laplace(Posterior):
         return tensors, state | {name: getattr(self, name) for name in _NUMBERS}
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
-        bnn, normals, steps = self.bnn, None, None
+        bnn, normals, steps, rows = self.bnn, None, None, count_rows(x)
         if bnn.likelihood.task != "classification":
             seed = torch.randint(2**31, (), generator=generator, device=generator.device)
             steps = self._steps(count, int(seed))
         if self.settings["link"] == "mc" or steps is not None:
+            check_count("draws * rows", count * rows)
             normals = links.shared_normals(count, self._linear.plan.width, generator, bnn.dtype)
         model = BNN(bnn.network, bnn.sites, bnn.likelihood.on_logits(), bnn.schema)
         sites = [value.cpu() for value in bnn.likelihood_values(self._centre.weights)]
-        pieces, rows = self._pieces(x, steps=steps), count_rows(x)
+        pieces = self._pieces(x, steps=steps, draws=0 if normals is None else count)
         return links.predict(model, pieces, rows, normals, self.logit_scale, sites, index)
 
     def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
@@ -206,10 +207,15 @@ class Laplace(Posterior):
             yield Draw(self._weights_at(latent), self._centre.statistics)
 
     def _pieces(
-        self, x: Inputs, linear: Linearisation | None = None, steps: Steps | None = None
+        self,
+        x: Inputs,
+        linear: Linearisation | None = None,
+        steps: Steps | None = None,
+        draws: int = 0,
     ) -> links.Pieces:
         convert, linear = self.bnn.conversion(x), linear or self._linear
-        for local, _ in linear.pieces((convert(piece), None) for _, piece in in_pieces(x)):
+        batches = ((convert(piece), None) for _, piece in in_pieces(x))
+        for local, _ in linear.pieces(batches, draws=draws):
             spread = spread_of(local, self._blocks, linear.plan)(self.precision_factor)
             if steps is not None:
                 shifts = torch.cat([shifts_of(local, group) for group in steps()])

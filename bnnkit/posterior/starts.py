@@ -6,12 +6,15 @@ from typing import Literal
 from torch import Tensor
 
 from bnnkit.checks import listed
+from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.model.scales import scale_sites
 from bnnkit.posterior.base import Posterior
 from bnnkit.run.context import Run
 
 Init = Literal["fresh", "net"] | Posterior
+
+_WORKING_COPIES = 4  # of the weights, which every method needs at least
 
 
 def with_names_of(bnn: BNN, earlier: object) -> BNN:
@@ -31,6 +34,12 @@ def with_names_of(bnn: BNN, earlier: object) -> BNN:
 
 def starting_points(run: Run, init: Init, count: int) -> Tensor:
     """A new [count, weights] buffer."""
+    require_memory(
+        _WORKING_COPIES * count * run.layout.size * run.bnn.dtype.itemsize,
+        run.bnn.device,
+        f"Moving {count:,} sets of {run.layout.size:,} weights",
+        "Use fewer chains or members, or make fewer weights random.",
+    )
     if not isinstance(init, Posterior):
         if init not in ("fresh", "net"):
             raise ValueError(f'init must be "fresh", "net" or a Posterior, got {init!r}.')

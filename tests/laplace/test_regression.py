@@ -6,7 +6,7 @@ from torch import nn
 
 import bnnkit as bk
 from bnnkit.laplace import leave_one_out, posterior
-from tests.laplace.explicit import fit
+from tests.laplace.explicit import fit, jacobians
 
 
 def test_draws_of_a_line_have_the_exact_covariance_across_rows():
@@ -33,12 +33,10 @@ def test_draws_covary_as_the_linearised_net_does_under_its_weights(noise, struct
     found = fit(net, (x, y), bk.priors.Matern(), noise, structure=structure, subset=subset)
     count, centre = 2000, {name: found.mean[name] for name in found.bnn.sites}
 
-    def shift(weights):
-        steps = {name: weights[name] - centre[name] for name in centre}
-        run = lambda w: torch.func.functional_call(net, w, x[:3])  # noqa: E731
-        return torch.func.jvp(run, (centre,), (steps,))[1][:, : y.shape[1]].flatten()
-
-    expected = torch.vmap(shift)(found.sample(count, seed=1)).T.cov()
+    weights = found.sample(count, seed=1)
+    steps = torch.cat([(weights[name] - centre[name]).flatten(1) for name in centre], 1)
+    jacobian = jacobians(net, x[:3], list(centre))[1][:, : y.shape[1]].flatten(0, 1)
+    expected = (jacobian @ steps.T).cov()
     covariance = found.predict(x[:3], draws=2 * count, seed=0).draws.flatten(1).T.cov()
     # Each side is from `count` independent draws, with a variance of at most 2 / count.
     scale = expected.diagonal().outer(expected.diagonal()).sqrt()
