@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,14 +40,25 @@ class JointGradient:
     is pinned by all the weights that it covers, and at a temperature below 1 it would collapse.
     """
 
-    def __init__(self, run: Run, position: Tensor, mode: Mode = "sample", steps: int = 0) -> None:
-        """`steps` is the length of the run, which decides whether compiling will repay."""
+    def __init__(
+        self,
+        run: Run,
+        position: Tensor,
+        mode: Mode = "sample",
+        steps: int = 0,
+        likelihood: Callable[[Tensor], Any] | None = None,
+    ) -> None:
+        """`steps` is the length of the run, which decides whether compiling will repay.
+
+        `likelihood` replaces the choice of a back end. It is given the buffer of the weights.
+        """
         self.prior = PriorGradient(list(run.bnn.sites.values()), position)
         self._scales = None
         if scale_sites(run.bnn.sites):
             self._scales = ScaleTransform(run.bnn.sites, position, 1)
             position = self._scales.values
-        self.likelihood = likelihood_gradient(run, position, mode, steps)
+        likelihood = likelihood or partial(likelihood_gradient, run, mode=mode, steps=steps)
+        self.likelihood: Kernel | Gradient = likelihood(position)
         self._num_rows = run.num_rows
 
     def add_to(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:

@@ -64,6 +64,8 @@ class Chains:
         steps, warm_up = schedule.steps(per_epoch), state.sampler.warm_up()
         progress.resume(chains=self)
         if state.windows is None:
+            state.sampler.place()
+            state.recovery.mark_safe()
             values, _ = state.sampler.target.gradient(
                 next(self._run.batches.endless(len(state.position)))
             )
@@ -107,7 +109,7 @@ class Chains:
         }
         return Samples.of_run(
             bnn,
-            {name: w[:, : state.draws] for name, w in self.store.weights().items()},
+            {name: w[:, : state.draws].to(bnn.dtype) for name, w in self.store.weights().items()},
             "SG-MCMC",
             settings | state.sampler.settings() | {"retries": state.recovery.state.retries},
             stats=state.records.stats(state.draws) | once,
@@ -136,6 +138,7 @@ class Chains:
         """The update reads the spread of z, so the chains must be at their temperature."""
         done = self.state.steps
         is_due = done > 0 and -done % _STEPS_PER_SCALE_UPDATE < len(block.steps)
+        is_due &= not self.state.sampler.moves_scales
         return is_due and bool(self._update_scales) and block.steps[0].noisy and not block.windows
 
     def _after(self, step: Step) -> None:

@@ -37,12 +37,12 @@ def default_schedule(run: Run) -> Cyclical:
     return Cyclical(25, epochs, burn_in=5) if run.bnn.likelihood_sites else Cyclical(30, epochs)
 
 
-def default_momentum(schedule: Schedule, per_epoch: int) -> float:
+def default_momentum(schedule: Schedule, per_epoch: int, is_whitened: bool = False) -> float:
     """As high as lets the chains forget their speed, and any heat, between two draws."""
     steps = schedule.epochs * per_epoch
     if isinstance(schedule, Constant):
         return 1 - min(0.1, max(0.02, 5 * schedule.total_draws / steps))
-    return 1 - min(0.2, (4 if per_epoch == 1 else 20) / steps)
+    return 1 - min(0.2, (4 if per_epoch == 1 and not is_whitened else 20) / steps)
 
 
 def default_refresh(weights: int, momentum: float) -> int:

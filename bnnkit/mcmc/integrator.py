@@ -69,6 +69,18 @@ class Integrator:
         each = self._layout.spread(self.state.mass)
         self.root_mass, self.inverse_mass = each.sqrt(), each.reciprocal()
 
+    def whiten(self, gradients: Tensor) -> Tensor:
+        """In place: to the coordinates in which the mass is 1."""
+        return gradients.div_(self.root_mass)
+
+    def colour(self, steps: Tensor) -> Tensor:
+        """In place: from those coordinates to a change of the position."""
+        return steps.div_(self.root_mass)
+
+    def resolution(self) -> Tensor:
+        """For each chain, a whitened distance that is well above rounding error."""
+        return 1e-4 * in_groups(lambda w: (w * self.root_mass).norm(dim=1), self.position)[:, None]
+
     def redraw(self, temperature: float, mass: Tensor | None = None) -> None:
         """A fresh momentum, which a new `mass` needs."""
         if mass is not None:
@@ -101,9 +113,13 @@ class Integrator:
                 kept, waited = decay**waited, 0
                 gap = refresh + gaps.randint(-half, half) if half else 1
             spread = math.sqrt((1 - kept * kept) * temperature)
-            moves.append(Move(kept, spread, kept * state.pending_kick + h / 2, h))
+            moves.append(Move(kept, spread, self._closing_kick(kept) + h / 2, h))
             state.pending_kick = h / 2
         return self.apply(moves)
+
+    def _closing_kick(self, decay: float) -> float:
+        """A move takes it after the O that it should precede."""
+        return decay * self.state.pending_kick
 
     def apply(self, moves: Sequence[Move]) -> Tensor:
         state = self.state

@@ -12,9 +12,12 @@ from bnnkit.files import PathLike
 from bnnkit.gradients.joint import JointGradient
 from bnnkit.mcmc import defaults
 from bnnkit.mcmc.chains import Chains
+from bnnkit.mcmc.linear.defaults import applicable, linear_schedule, on_any_scale
+from bnnkit.mcmc.linear.target import LinearTarget
 from bnnkit.mcmc.rounds import TUNED, Goal, Rounds, follow_up
 from bnnkit.mcmc.samplers.base import Plan, Sampler
 from bnnkit.mcmc.samplers.langevin import Langevin
+from bnnkit.mcmc.samplers.linear import LinearLangevin
 from bnnkit.mcmc.target import Target
 from bnnkit.model import BNN
 from bnnkit.posterior.samples import Origin, Samples
@@ -69,7 +72,9 @@ def sgmcmc(
             checkpoint, the time of earlier calls counts.
         lr: The largest step, in the units of SGD on the mean loss per row.
         momentum: The share of the momentum that survives a step. 0 is SGLD.
-        mass: The preconditioner, as {site name: mass} or one number. It divides lr.
+        mass: The preconditioner, as {site name: mass}, one number, or an earlier run's
+            `settings["mass"]`. It divides lr. Left out along with `lr`, it is the Gauss-Newton
+            matrix if the net is linear, and the chains then start near the mode.
         refresh: Steps between two injections of noise, on average.
         metropolis: Correct each trajectory by Metropolis-Hastings, which removes the step's bias.
         init: "fresh" for dispersed starts, "net" for the net's own weights, or a Posterior.
@@ -108,15 +113,17 @@ def sgmcmc(
     checkpoint, lineage = follow_up(checkpoint, init)
     batch_size = None if metropolis and batch_size == "auto" else batch_size
     shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
-    bnn = with_names_of(bnn, init)
+    bnn = on_any_scale(with_names_of(bnn, init), lr, mass)
     with drive("sgmcmc", bnn, data, shared, all_rows_up_to=defaults.ALL_ROWS_UP_TO) as driver:
-        run, default = driver.run, defaults.default_schedule(driver.run)
+        linear = applicable(driver, data, shared, lr, mass) if kind is Langevin else None
+        run, kind = driver.run, kind if linear is None else LinearLangevin
+        default = defaults.default_schedule(run) if linear is None else linear_schedule(linear)
         per_epoch, first = run.batches.per_epoch, driver.schedule(schedule, default, cycles)
 
         def plan_of(schedule: Schedule, tuning: dict[str, Any]) -> Plan:
             lr, momentum, mass, refresh = (tuning[name] for name in TUNED)
             if momentum is None:
-                momentum = defaults.default_momentum(schedule, per_epoch)
+                momentum = defaults.default_momentum(schedule, per_epoch, linear is not None)
             refresh = refresh or defaults.default_refresh(run.layout.size, momentum)
             return Plan(
                 schedule, temperature, momentum, refresh, lr, _masses(run, mass), metropolis
@@ -131,16 +138,18 @@ def sgmcmc(
         position = run.position_of(position)
         name = kind.__name__.lower()
         options = {"chains": chains, **vars(plan), "init": describe_init(init)}
-        driver.begin(
-            options | ({} if kind is Langevin else {"sampler": name}), position, sampler=name
-        )
-        gradient = JointGradient(run, position, steps=first.total_epochs * per_epoch)
-        target = Target(run, position, gradient, temperature)
+        named = {} if kind in (Langevin, LinearLangevin) else {"sampler": name}
+        driver.begin(options | named, position, sampler=name)
+        steps = first.total_epochs * per_epoch
+        if linear is None:
+            target = Target(run, position, JointGradient(run, position, steps=steps), temperature)
+        else:
+            target = LinearTarget.of(linear, position, temperature, steps, mass)
 
         def build(schedule: Schedule, tuning: dict[str, Any], number: int) -> Chains:
             own = plan_of(schedule, tuning) if number else replace(plan, schedule=schedule)
             chains = Chains(kind(target, own))
-            driver.track(chains.store, gradient.likelihood.describe)
+            driver.track(chains.store, target.joint.likelihood.describe)
             return chains
 
         given = [name for name, value in is_given.items() if value]
@@ -149,7 +158,7 @@ def sgmcmc(
         title = f"Sampling {chains} chains"
         samples = driver.complete(title, rounds.chains.total_steps, rounds.work, rounds.result)
         if not samples.interrupted:
-            warn_of_unscaled_targets(run, run.weights_at(position)[0])
+            warn_of_unscaled_targets(run, run.weights_at(target.position)[0].to(position))
         return samples
 
 

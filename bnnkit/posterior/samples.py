@@ -15,6 +15,7 @@ from bnnkit.files import nest, unnest
 from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.posterior.arviz_bridge import to_arviz
 from bnnkit.posterior.base import Posterior
+from bnnkit.posterior.mass import Mass, matrix_of
 from bnnkit.posterior.over_draws import Draw, Lookup, Piece, over_draws
 from bnnkit.run.context import Run, start_run
 from bnnkit.run.trunk import past_trunk
@@ -167,6 +168,8 @@ class Samples(Posterior):
         samples.stats = {name: stat.cpu() for name, stat in unnest("stats", tensors).items()}
         samples.statistics = unnest("statistics", tensors)
         samples.draws_per_cycle = header["state"]["draws_per_cycle"]
+        if matrix := unnest("mass", tensors):
+            samples.settings["mass"] = Mass(samples.settings["mass"], matrix)
         return samples
 
     def _measure_statistics(self, run: Run) -> None:
@@ -181,6 +184,7 @@ class Samples(Posterior):
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors = nest("weights", self.weights) | nest("stats", self.stats)
         tensors |= nest("statistics", self.statistics)
+        tensors |= nest("mass", matrix_of(self.settings.get("mass")))
         state = {"draws_per_cycle": self.draws_per_cycle, "schedule": to_record(self.schedule)}
         origin = self.origin and asdict(replace(self.origin, checkpoint=None))
         return tensors, state | {"origin": origin}

@@ -40,7 +40,7 @@ def past_trunk(run: Run, mode: Mode = "sample") -> Run:
     if batches.augment is not None or not run.bnn.fixed:
         return run
     cut = find_cut(run.bnn, next(batches.in_order()).x, [mode])
-    if cut is None or not _repeats_itself(batches):
+    if cut is None or not repeats_itself(batches):
         return run
     pieces = (piece.x for piece in batches.in_bounded_pieces())
     if (features := _all_features(cut, pieces, run.num_rows)) is None:
@@ -97,7 +97,7 @@ def _bytes_of(features: Inputs) -> int:
     return sum(tensor.nbytes for tensor in named_inputs(features).values())
 
 
-def _repeats_itself(batches: Minibatches) -> bool:
+def repeats_itself(batches: Minibatches) -> bool:
     """False for a Dataset with random transforms."""
     if isinstance(batches.rows, ArrayRows):
         return True

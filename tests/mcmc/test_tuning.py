@@ -17,7 +17,7 @@ from tests.oracles import assert_gaussian, coefficients, linear_regression
 QUIET = {"seed": 0, "progress": False}
 
 
-@pytest.mark.filterwarnings("ignore:The net fits poorly")
+@pytest.mark.filterwarnings("ignore:The net fits poorly", "ignore:The inputs are not scaled")
 @pytest.mark.parametrize("batch_size", [None, 32])
 @pytest.mark.parametrize(("x_scale", "y_scale"), [(100, 1), (0.01, 1), (1, 100), (1, 0.01)])
 def test_badly_scaled_data_does_not_diverge(x_scale, y_scale, batch_size):

@@ -6,7 +6,7 @@ from torch import Tensor
 from bnnkit.gradients.declining import DeclinedError
 from bnnkit.gradients.native.build import BuildError
 from bnnkit.gradients.native.kernel import Kernel, knows_likelihood
-from bnnkit.gradients.native.recognition import dense_layers
+from bnnkit.gradients.native.recognition import Dense, dense_layers
 from bnnkit.model.network import Mode
 from bnnkit.run.context import Run
 
@@ -16,9 +16,8 @@ _MOST_WEIGHTS = 1_000_000  # Larger products outgrow the cache, and BLAS blocks 
 
 def native_kernel(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel:
     """The kernel for a run of `steps` steps, if it can run this model and will repay its build."""
-    bnn, is_long = run.bnn, steps * len(position) >= _STEPS_THAT_REPAY
-    if not (is_long if run.compile == "auto" else run.compile):
-        raise DeclinedError("the run is short, or has compile=False")
+    bnn = run.bnn
+    check_repays(run, position, steps)
     if (bnn.device.type, bnn.dtype, run.precision) != ("cpu", torch.float32, "fp32"):
         raise DeclinedError("the kernel works in float32 on the CPU")
     if run.chain_states is not None or bnn.network.template.generators:
@@ -27,9 +26,19 @@ def native_kernel(run: Run, position: Tensor, mode: Mode, steps: int) -> Kernel:
         raise DeclinedError("the kernel lacks this likelihood")
     if run.layout.size > _MOST_WEIGHTS or (layers := dense_layers(run, mode)) is None:
         raise DeclinedError(f"the net is no stack of dense layers up to {_MOST_WEIGHTS:,} weights")
+    return built_kernel(run, layers, position)
+
+
+def check_repays(run: Run, position: Tensor, steps: int) -> None:
+    is_long = steps * len(position) >= _STEPS_THAT_REPAY
+    if not (is_long if run.compile == "auto" else run.compile):
+        raise DeclinedError("the run is short, or has compile=False")
+
+
+def built_kernel(run: Run, layers: list[Dense], position: Tensor) -> Kernel:
     try:
         kernel = Kernel(
-            bnn,
+            run.bnn,
             layers,
             position,
             run.batches.rows.weighted,

@@ -64,7 +64,7 @@ class Backprop {
     return value;
   }
 
- private:
+ protected:
   const Net& net;
   const Data& data;
   std::vector<Vec> memory;

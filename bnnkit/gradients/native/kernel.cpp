@@ -9,6 +9,7 @@
 #include "products.hpp"
 #include "dense.hpp"
 #include "joint.hpp"
+#include "linear.hpp"
 #include "isokinetic.hpp"
 
 // m ← decay m + spread sqrt(M) ξ + kick ∇ log p(w), then w ← w + drift m / M.
@@ -40,21 +41,53 @@ extern "C" double add_gradient(const Net* net, const Data* batch, const float* w
   return Backprop(*net, *batch).add_gradient(w, rows.data(), batch->rows, alpha, out);
 }
 
+// One chain's batches, which depend only on the seed and the step.
+class Batches {
+ public:
+  Batches(int64_t total, int64_t per_epoch, uint64_t seed, int64_t chain)
+      : order(total), per_epoch(per_epoch), seed(seed), chain(chain) {
+    std::iota(order.begin(), order.end(), 0);
+  }
+
+  std::pair<const int64_t*, int64_t> at(int64_t step) {
+    const int64_t total = order.size(), batch = step % per_epoch;
+    if (per_epoch > 1 && epoch != step / per_epoch)
+      Stream(seed, 2 * chain + 1, epoch = step / per_epoch).permutation(order.data(), total);
+    const int64_t shortest = total / per_epoch, longer = total % per_epoch;
+    return {order.data() + batch * shortest + std::min(batch, longer), shortest + (batch < longer)};
+  }
+
+ private:
+  std::vector<int64_t> order;
+  const int64_t per_epoch;
+  const uint64_t seed;
+  const int64_t chain;
+  int64_t epoch = -1;
+};
+
 // The samplers take steps from step `first` of the run, and write each one's log-likelihood.
+extern "C" void linear_langevin(const LinearModel* model, const LinearPlan* plan, int64_t first,
+                                uint64_t seed, int64_t chain, double* z, double* p,
+                                const double* root, const double* factors, double* values) {
+  LinearLangevin dynamics(*model, root, factors);
+  Normals normals(Stream(seed, 2 * chain, first));
+  Batches batches(model->data->rows, plan->per_epoch, seed, chain);
+  for (int64_t step = 0; step < plan->steps; ++step) {
+    const auto [rows, size] = batches.at(first + step);
+    const auto [decay, spread, kick, drift] = plan->moves[step];
+    values[step] = dynamics.kick(kick, rows, size, z, p);
+    dynamics.drift(drift, decay, spread, normals, z, p);
+  }
+}
+
 extern "C" void langevin(const Model* model, const LangevinPlan* plan, int64_t first, uint64_t seed,
                          int64_t chain, float* w, float* m, float* values) {
   Joint joint(*model);
   Normals normals(Stream(seed, 2 * chain, first));
-  const int64_t total = model->data->rows, per_epoch = plan->per_epoch;
-  std::vector<int64_t> order(total);
-  std::iota(order.begin(), order.end(), 0);
-  const int64_t shortest = total / per_epoch, longer = total % per_epoch;
+  const int64_t total = model->data->rows;
+  Batches batches(total, plan->per_epoch, seed, chain);
   for (int64_t step = 0; step < plan->steps; ++step) {
-    const int64_t epoch = (first + step) / per_epoch, batch = (first + step) % per_epoch;
-    if (per_epoch > 1 && (batch == 0 || step == 0))
-      Stream(seed, 2 * chain + 1, epoch).permutation(order.data(), total);
-    const int64_t* rows = order.data() + batch * shortest + std::min(batch, longer);
-    const int64_t size = shortest + (batch < longer);
+    const auto [rows, size] = batches.at(first + step);
     const Move move = plan->moves[step];
     const float* mass = plan->mass;
     for (const Site& site : *model) thermalise_and_add_prior(site, *mass++, move, normals, w, m + site.offset);

@@ -141,5 +141,5 @@ def _per_column(bnn: BNN, columns: int) -> list[Tensor]:
     if not isinstance(likelihood, likelihoods.Gaussian | likelihoods.Heteroscedastic):
         return []
     values = likelihood.scaling.mean, likelihood.scaling.std, getattr(likelihood, "std", 1) or 1
-    rows = (torch.tensor(v, dtype=bnn.dtype, device="cpu").flatten() for v in values)
+    rows = (torch.tensor(v, dtype=torch.float32, device="cpu").flatten() for v in values)
     return [row.repeat(columns // len(row)) for row in rows]

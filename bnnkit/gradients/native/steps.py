@@ -16,7 +16,7 @@ from bnnkit.model.site import Site
 from bnnkit.priors.independent import Secant
 from bnnkit.run.context import Run
 
-_FAMILIES = (priors.Gaussian, priors.Laplace, priors.StudentT, Secant)
+FAMILIES = (priors.Gaussian, priors.Laplace, priors.StudentT, Secant)
 
 _Floats = POINTER(c_float)
 _Scale = struct(offset=c_int64, size=c_int64, row=c_int64, column=c_int64)
@@ -41,7 +41,7 @@ def knows_steps(run: Run) -> bool:
     """Whether the batches and the priors are such that the kernel could take whole steps."""
     is_plain = run.batches.augment is None and isinstance(run.batches.rows, ArrayRows)
     return is_plain and all(
-        type(site.density) in _FAMILIES and (len(site.shape) <= 2 or not site.scales)
+        type(site.density) in FAMILIES and (len(site.shape) <= 2 or not site.scales)
         for site in run.bnn.sites.values()
     )
 
@@ -103,8 +103,8 @@ class Steps:
             offsets[site.name],
             site.size,
             site.size if is_flat else site.shape[-1],
-            _FAMILIES.index(type(site.density)),
-            *_constants(site),
+            FAMILIES.index(type(site.density)),
+            *constants(site),
             None if centre is None else centre.data_ptr(),
             len(scales),
             _array(_Scale, scales),
@@ -115,7 +115,7 @@ def _array(kind: Any, values: Sequence[Any]) -> ctypes.Array:
     return (kind * len(values))(*values)
 
 
-def _constants(site: Site) -> tuple[float, float]:
+def constants(site: Site) -> tuple[float, float]:
     """The a and b of a site's gradient."""
     if isinstance(prior := site.density, priors.StudentT):
         return prior.df + 1, prior.width * site.std**2

@@ -68,10 +68,10 @@ class Tuner:
         state.sums[0] += self._mean_squares(gradient)
         if self._is_noisy:
             noise = self._less_another(gradient).div_(math.sqrt(2))
-            state.sums[1] += self._mean_squares(noise)
+            state.sums[1] += self._noise_squares(noise)
             direction = self._less_another(self._gradient())
             for vectors in (noise, direction):
-                vectors.div_(self._integrator.root_mass)
+                self._integrator.whiten(vectors)
             along = direction.div_(_norm(direction)).mul_(noise).sum(1)
             state.noise_along_itself += float(along.nan_to_num(0.0).double().square().mean())
         shift = torch.sub(self._target.position, state.origin, out=gradient)
@@ -102,8 +102,7 @@ class Tuner:
         `slack` multiplies the heat that is allowed, for a warm-up that has far to go.
         """
         run, state, mass = self._run, self.state, self._integrator.state.mass
-        prior = (_PRIOR_STIFFNESS / (mass * self._prior_std**2)).max()
-        curvature = max(self._curvature(), float(prior))
+        curvature = max(self._curvature(), self._prior_curvature())
         stable = min(_STIFFNESS, _STIFFNESS_AT_DRAWS / self._lr_share) / curvature
         if not self._is_noisy:
             return self._within_energy_error(math.sqrt(stable), 1 - decay**2)
@@ -124,6 +123,14 @@ class Tuner:
                 limits.append(min(spread, slack * _HEAT_IN_NOISE * run.num_rows) / energy)
         cool = self._with_reshuffling(min(limits), curvature, friction)
         return math.sqrt(min(stable, cool, _HEAT_PER_ROW * run.num_rows / energy))
+
+    def _prior_curvature(self) -> float:
+        mass = self._integrator.state.mass
+        return float((_PRIOR_STIFFNESS / (mass * self._prior_std**2)).max())
+
+    def _noise_squares(self, noise: Tensor) -> Tensor:
+        """Per tensor, in the units in which the mass is the integrator's `state.mass`."""
+        return self._mean_squares(noise)
 
     def _with_reshuffling(self, limit: float, curvature: float, friction: float) -> float:
         """The h² that heats as much as `limit` would if the batches were independent.
@@ -174,20 +181,18 @@ class Tuner:
         Power iteration on differences of gradients, over about the distance that the stiffest mode
         swings. Unlike exact second derivatives, these feel the kinks of ReLU.
         """
-        target, root_mass = self._target, self._integrator.root_mass
+        target, integrator = self._target, self._integrator
         batch, direction = next(self.state.batches), self.state.stiffest_direction
         _, gradient = target.gradient(batch)
-        change = torch.empty_like(gradient)
-        curvature = _norm(torch.div(gradient, root_mass, out=change)).square().clamp(min=1.0)
-        # This keeps the difference above rounding error.
-        shortest = 1e-4 * _norm(torch.mul(target.position, root_mass, out=change))
+        change, shortest = gradient.clone(), integrator.resolution()
+        curvature = _norm(integrator.whiten(change)).square().clamp(min=1.0)
         with target.displaced() as start:
             for _ in range(_POWER_ITERATIONS):
                 distance = torch.maximum(2 * curvature.rsqrt(), shortest)
                 torch.mul(direction, distance / _norm(direction), out=change)
-                torch.addcdiv(start, change, root_mass, out=target.position)
+                torch.add(start, integrator.colour(change), out=target.position)
                 target.joint.add_to(torch.neg(gradient, out=change), batch, 1.0)
-                length = _norm(change.div_(root_mass).div_(distance))
+                length = _norm(integrator.whiten(change).div_(distance))
                 is_usable = length.isfinite() & (length > 0)
                 torch.where(is_usable, change, direction, out=direction)
                 curvature = torch.where(is_usable, length, curvature)

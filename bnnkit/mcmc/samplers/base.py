@@ -35,9 +35,11 @@ class Sampler(ABC):
 
     Attributes:
         state: A dataclass of all that changes, but for the position. Checkpoints store it.
+        moves_scales: Whether it updates a prior's latent scales itself, which the loop else does.
     """
 
     state: Any
+    moves_scales = False
 
     def __init__(self, target: Target, plan: Plan) -> None:
         self.target, self.plan = target, plan
@@ -49,6 +51,9 @@ class Sampler(ABC):
     def warm_up(self) -> list[int]:
         """The lengths of the windows of steps that come before the schedule."""
         return []
+
+    def place(self) -> None:  # noqa: B027
+        """Called first of all, unless a checkpoint is resumed. It may move the chains."""
 
     def start(self) -> None:  # noqa: B027
         """Called before the first step, but not when a checkpoint is resumed."""

@@ -38,16 +38,23 @@ class LangevinState:
 class Langevin(Sampler):
     state: LangevinState
 
-    def __init__(self, target: Target, plan: Plan) -> None:
+    def __init__(
+        self,
+        target: Target,
+        plan: Plan,
+        steps: Integrator | None = None,
+        tuner: type[Tuner] = Tuner,
+    ) -> None:
         super().__init__(target, plan)
         run, position, joint = target.run, target.position, target.joint
-        batches = run.batches.endless(len(position))
-        steps = Integrator(
-            position, run.layout, joint.add_to, batches, run.generator, target.kernel
-        )
+        if steps is None:
+            batches = run.batches.endless(len(position))
+            steps = Integrator(
+                position, run.layout, joint.add_to, batches, run.generator, target.kernel
+            )
         self.state = LangevinState(
             steps,
-            Tuner(target, steps, plan),
+            tuner(target, steps, plan),
             Metropolis(target, steps) if plan.metropolis else None,
             math.inf if plan.lr is None else math.sqrt(plan.lr / run.num_rows),
             position.new_empty(0),
@@ -153,7 +160,7 @@ class Langevin(Sampler):
         batches = self.target.run.batches.endless(len(momentum))
         for batch in itertools.islice(batches, _NOISE_DIRECTIONS):
             self.target.joint.add_to(torch.neg(gradient, out=error), batch, 1.0)
-            length = error.div_(self.state.integrator.root_mass).norm(dim=1)
+            length = self.state.integrator.whiten(error).norm(dim=1)
             reading = (error.mul_(momentum).sum(1) / length).square()
             readings.append(torch.where(reading.isfinite(), reading, overall))
         return torch.stack(readings).mean(0)

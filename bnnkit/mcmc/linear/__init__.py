@@ -1,0 +1,1 @@
+"""Nets that are linear in their weights: regressions, GLMs and heads on a fixed trunk."""

@@ -1,0 +1,94 @@
+"""Decide whether a run gets a mass that knows correlations, and put it in that form."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bnnkit.data.batches import ArrayRows, Batch, Minibatches
+from bnnkit.gradients.native.recognition import dense_layers
+from bnnkit.likelihoods import Bernoulli
+from bnnkit.mcmc.linear.model import LinearModel
+from bnnkit.memory import fits_with_room
+from bnnkit.model.bnn import BNN
+from bnnkit.model.scales import scale_sites
+from bnnkit.run.context import Run
+from bnnkit.run.trunk import repeats_itself
+
+_MOST_WORK = 3e8  # rows × weights, up to which all rows are taken unasked
+_MOST_DENSE, _MOST_DENSE_OUTPUTS, _MOST_DENSE_WORK = 700, 32, 5e9  # the last: rows × weights²
+_MOST_WITH_SCALES = 300  # weights. Each move of the scales needs a new Cholesky factor.
+_MOST_RANK = 4096  # of the inputs' Kronecker factor
+_MOST_READ = 2**22  # values of a Dataset, which are then held in memory
+
+
+class _AllRows(Minibatches):
+    """One batch, which all chains share with no copy."""
+
+    def read(self, orders: Tensor, first: int = 0) -> Iterator[Batch]:
+        assert isinstance(self.rows, ArrayRows)
+        assert isinstance(self.rows.x, Tensor)
+        yield Batch(*(t.expand(len(orders), *t.shape) for t in (self.rows.x, self.rows.y)))
+
+
+def linear_model(run: Run, may_take_all: bool) -> LinearModel | None:
+    """None unless the net is one dense layer, within the limits above.
+
+    Args:
+        may_take_all: Whether the batch size is ours to choose. The model's run has the choice.
+    """
+    bnn, batches, rows = run.bnn, run.batches, run.num_rows
+    sites = list(bnn.net_sites.values())
+    is_plain = batches.augment is None and run.chain_states is None and run.precision == "fp32"
+    is_plain &= not bnn.network.template.generators and bnn.device.type in ("cpu", "cuda")
+    if not (is_plain and len(sites) <= 2 and all(site.density.independent for site in sites)):
+        return None
+    size, width = sum(site.size for site in sites), max(site.shape[:1].numel() for site in sites)
+    is_whole = batches.per_epoch == 1 or (may_take_all and rows * size <= _MOST_WORK)
+    is_dense = size <= _MOST_DENSE and width <= _MOST_DENSE_OUTPUTS
+    is_dense &= rows * size**2 <= _MOST_DENSE_WORK
+    if scale_sites(bnn.sites) and not (is_dense and size <= _MOST_WITH_SCALES):
+        return None
+    if not (is_dense or (is_whole and min(rows, size // width) <= _MOST_RANK)):
+        return None
+    if not fits_with_room(16 * rows * (size // width + 8 * width), bnn.device):
+        return None
+    if (layers := dense_layers(run)) is None or len(layers) > 1:
+        return None
+    [layer], likelihood = layers, bnn.likelihood
+    names = [name for name in (layer.weight, layer.bias) if name]
+    takes_logits = getattr(likelihood, "outputs", "logits") == "logits"
+    if layer.activation == "sigmoid" and type(likelihood) is Bernoulli and not takes_logits:
+        likelihood = likelihood.on_logits()
+    elif layer.activation != "identity" or not takes_logits:
+        return None
+    if set(names) != set(bnn.net_sites) or (table := _table(run, size // width)) is None:
+        return None
+    x, y = table
+    if layer.bias:
+        x = torch.cat([x, x.new_ones(rows, 1)], dim=1)
+    places = run.layout.views(torch.arange(run.layout.size, device=bnn.device))
+    matrix = torch.cat([places[name].view(width, -1) for name in names], dim=1)
+    entries = torch.cat([matrix.flatten(), *(places[name] for name in bnn.likelihood_sites)])
+    shape = bnn.network(bnn.net_weights(), next(batches.in_order()).x).shape[1:]
+    doubled = {name: site.converted(Tensor.double) for name, site in bnn.sites.items()}
+    kind, batch_size = (_AllRows, rows) if is_whole else (Minibatches, batches.batch_size)
+    own = replace(
+        run,
+        bnn=BNN(bnn.network, doubled, likelihood, bnn.schema),
+        batches=kind(ArrayRows(x, y, False, batches.rows.weighted), batch_size, run.generator),
+    )
+    return LinearModel(own, x, y, entries, shape, is_dense, bnn.dtype)
+
+
+def _table(run: Run, features: int) -> tuple[Tensor, Tensor] | None:
+    """All inputs and targets, unless they are a Dataset that is large or random."""
+    if isinstance(run.batches.rows, ArrayRows):
+        x, y = run.batches.rows.x, run.batches.rows.y
+    elif run.num_rows * features <= _MOST_READ and repeats_itself(run.batches):
+        x, y = map(torch.cat, zip(*run.batches.in_order(), strict=True))
+    else:
+        return None
+    assert isinstance(x, Tensor)
+    return x.reshape(len(x), -1).double(), y.double() if y.is_floating_point() else y
