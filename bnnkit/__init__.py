@@ -26,6 +26,7 @@ from bnnkit.loading import load
 from bnnkit.mcmc import sgmcmc
 from bnnkit.model import BNN, lift
 from bnnkit.posterior.base import Posterior
+from bnnkit.posterior.optimisation import botorch_model
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.prior_predictive import prior_predictive
 from bnnkit.posterior.samples import Samples
@@ -51,6 +52,7 @@ __all__ = [
     "Samples",
     "Study",
     "augment",
+    "botorch_model",
     "calibration",
     "datasets",
     "decisions",

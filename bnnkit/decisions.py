@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bnnkit.active_learning import bald, batch_bald
 from bnnkit.checks import check_positive, listed
 from bnnkit.data.arrays import as_tensor, check_finite, is_pandas
 from bnnkit.metrics.classification import confidence_levels
@@ -15,7 +16,7 @@ from bnnkit.metrics.probabilities import as_probabilities, class_names, flat_row
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["accuracy_coverage", "confident", "least_cost", "per_class"]
+__all__ = ["accuracy_coverage", "bald", "batch_bald", "confident", "least_cost", "per_class"]
 
 
 def per_class(probs: object, y: object) -> "pd.DataFrame":

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bnnkit.baselines import SWAG, Ensemble, MCDropout
 from bnnkit.calibration.calibrator import Calibrator
+from bnnkit.calibration.conformity import Conformal
 from bnnkit.files import PathLike, Stored, blaming_damage, read_stored, unnest
 from bnnkit.laplace import Laplace
 from bnnkit.memory import fits_with_room
@@ -40,6 +41,8 @@ def load(path: PathLike, net: nn.Module | None = None) -> Any:
     if kind == "calibration":
         with blaming_damage(path, stored):
             return Calibrator.restore(stored)
+    if kind == "conformal":
+        return Conformal.restore(stored)
     if kind.startswith("checkpoint"):
         raise ValueError(
             f"{path} is a checkpoint. Repeat the run's call with checkpoint= set to it."

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from bnnkit.baselines.masks import FixedMasks
 from bnnkit.baselines.training import Ensemble
 from bnnkit.checks import listed
 from bnnkit.data.inputs import Inputs, Nodes, map_inputs
@@ -17,6 +18,7 @@ from bnnkit.model.instances import copy_of
 from bnnkit.model.layers import dropout_rates
 from bnnkit.model.watcher import Call, Watcher
 from bnnkit.posterior.base import Draw, Posterior
+from bnnkit.posterior.batched_nets import net_tensors
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.run.context import start_run
 from bnnkit.run.residuals import site_modes
@@ -68,6 +70,23 @@ class MCDropout(Posterior):
 
     def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
         return self._nets._draws(count, generator)
+
+    def _batched(self, draws: Draw, generator: torch.Generator) -> nn.Module:
+        rates, layers = self.settings["dropout"], dict(self.bnn.net.named_modules())
+        # Recurrent and attention layers draw their masks inside one call to torch.
+        inner = [
+            name
+            for name in rates
+            if name.startswith(_ATTENTION)
+            or isinstance(layers.get(name), nn.RNNBase | nn.MultiheadAttention)
+        ]
+        problem = f"A predictor cannot fix the masks of the dropout inside {listed(inner)}"
+        if len(inner) == len(rates):
+            raise ValueError(f"{problem}, and the net has no other. Use predict.")
+        if inner:
+            warn(f"{problem}. It stays off, so the uncertainty is lower than that of predict.")
+        reached = [rate for name, rate in rates.items() if name not in inner]
+        return FixedMasks(self.bnn, net_tensors(self.bnn, draws), reached, generator)
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
         own = own_dropout(self.bnn, x)

@@ -89,13 +89,17 @@ class SWAG(Posterior):
         return tensors | {"points": self._points}, {}
 
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
+        return super()._predict(x, self._source_of(count)[1], generator, index)
+
+    def _source_of(self, draws: int | None) -> tuple[Posterior, int]:
+        count = super()._source_of(draws)[1]
         if 0 < self._prepared < count:
             warn(
                 f"Only {self._prepared} draws have their own BatchNorm statistics, so this "
                 f"prediction uses those and not {count}. Fit with draws={count} for more."
             )
             count = self._prepared
-        return super()._predict(x, count, generator, index)
+        return self, count
 
     def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
         if count > self._prepared:

@@ -23,12 +23,14 @@ from bnnkit.files import nest, unnest
 from bnnkit.laplace import links
 from bnnkit.laplace.blocks import Block, shifts_of, spread_of
 from bnnkit.laplace.linearisation import CentredNet, Linearisation, Plan
+from bnnkit.laplace.linearised_net import LinearisedNet
 from bnnkit.laplace.planning import MOST_OUTPUTS
 from bnnkit.layout import Layout
 from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN
 from bnnkit.posterior.base import Draw, Posterior
 from bnnkit.posterior.prediction import Prediction
+from bnnkit.posterior.predictor import Predictor, check_room
 
 Steps = Callable[[], Iterable[list[Tensor]]]  # groups of whitened draws, by block
 
@@ -199,6 +201,25 @@ class Laplace(Posterior):
         sites = [value.cpu() for value in bnn.likelihood_values(self._centre.weights)]
         pieces = self._pieces(x, steps=steps, draws=0 if normals is None else count)
         return links.predict(model, pieces, rows, normals, self.logit_scale, sites, index)
+
+    def _predictor(self, count: int, generator: torch.Generator) -> Predictor:
+        """The linearised net. For real values, its draws are those of `predict`."""
+        bnn, whitening = self.bnn, self._linear.whitening
+        check_room(bnn, count, self._layout.size)
+        seed = torch.randint(2**31, (), generator=generator, device=generator.device)
+        steps = torch.cat([torch.cat(group, -1) for group in self._steps(count, int(seed))()])
+        deviations = {
+            name: whitening[name].to_weights(z).contiguous()
+            for name, z in self._layout.views(steps).items()
+        }
+        for name, values in deviations.items():
+            if (row := bnn.sites[name].padding_row) is not None:
+                values[:, row] = 0
+        net = LinearisedNet(
+            bnn, self._centre, deviations, self.logit_scale, is_linear=self._linear.plan.is_head
+        )
+        sites = {name: self._centre.weights[name].repeat(count, 1) for name in bnn.likelihood_sites}
+        return Predictor(bnn, net, bnn.likelihood.on_logits(), sites)
 
     def _draws(self, count: int, generator: torch.Generator) -> Iterator[Draw]:
         scales = self._scales()

@@ -60,7 +60,7 @@ def mean_and_sd(law: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
     is_unbounded = False
     with suppress(NotImplementedError):
         mean, sd = law.mean, law.stddev
-        if not mean.isnan().any():
+        if torch.compiler.is_exporting() or not mean.isnan().any():  # An export has no values.
             return mean, sd
         is_unbounded = not law.has_enumerate_support
     values, mass = nodes(law, like)

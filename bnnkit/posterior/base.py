@@ -28,6 +28,7 @@ from bnnkit.files import PathLike, Stored, nest, write_stored
 from bnnkit.memory import fits_with_room, require_memory
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Mode
+from bnnkit.posterior.batched_nets import batched
 from bnnkit.posterior.over_draws import Draw, over_draws
 from bnnkit.posterior.prediction import (
     ClassPrediction,
@@ -36,6 +37,7 @@ from bnnkit.posterior.prediction import (
     joined,
     under,
 )
+from bnnkit.posterior.predictor import Predictor, held
 from bnnkit.run.trunk import for_prediction
 from bnnkit.runtime import choose_seed, seeded
 from bnnkit.storage.model_record import record_model
@@ -113,6 +115,24 @@ class Posterior(ABC):
         with seeded(choose_seed(seed), self.bnn.device, wait=False) as generator, torch.no_grad():
             return self.bnn.network.plain(*next(self._draws(1, generator)))
 
+    def predictor(self, draws: int | None = None, seed: int | None = None) -> Predictor:
+        """A plain `nn.Module` that holds the draws, and works in the units of y.
+
+        It is differentiable in x, and exports through `torch.export` and ONNX. `draws` and `seed`
+        choose the draws, as in `predict`.
+
+        Examples:
+            >>> predictor = posterior.predictor(seed=0)
+            >>> probs, entropy = predictor.moments(x_test)
+        """
+        source, count = self._source_of(draws)
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            seeded(choose_seed(seed), self.bnn.device) as generator,
+        ):
+            return source._predictor(count, generator)
+
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `bk.load(path, net)` reads back.
 
@@ -163,6 +183,18 @@ class Posterior(ABC):
     def restore(cls, bnn: BNN, tensors: dict[str, Tensor], header: dict[str, Any]) -> Self:
         """The inverse of `save`, for `bk.load`. The tensors are those of `_state`."""
 
+    def _source_of(self, draws: int | None) -> tuple["Posterior", int]:
+        """Whose draws predict, and how many."""
+        return self, self.default_draws if draws is None else check_count("draws", draws)
+
+    def _predictor(self, count: int, generator: torch.Generator) -> Predictor:
+        bnn, draws = self.bnn, held(self.bnn, count, self._draws(count, generator))
+        sites = {name: draws.weights[name] for name in bnn.likelihood_sites}
+        return Predictor(bnn, self._batched(draws, generator), bnn.likelihood, sites)
+
+    def _batched(self, draws: Draw, generator: torch.Generator) -> torch.nn.Module:
+        return batched(self.bnn, draws)
+
     def _predict(self, x: Inputs, count: int, generator: torch.Generator, index: Any) -> Prediction:
         outputs, sites = self._outputs(x, self._draws(count, generator), count)
         return make_prediction(self.bnn, outputs, sites, index)
@@ -190,6 +222,14 @@ class Posterior(ABC):
             for name, values in sites.items():
                 values[places] = block.weights[name]
         return outputs, [values.cpu() for values in sites.values()]
+
+
+def check_posterior(posterior: object) -> None:
+    if not isinstance(posterior, Posterior):
+        raise TypeError(
+            f"Expected a fitted posterior, got {type(posterior).__name__}. Pass the result of a "
+            "method such as bk.sgmcmc, or an estimator's posterior_."
+        )
 
 
 def make_prediction(bnn: BNN, outputs: Tensor, sites: Sequence[Tensor], index: Any) -> Prediction:

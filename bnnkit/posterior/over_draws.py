@@ -70,7 +70,7 @@ def over_draws(
             results = _vectorised(function, block, piece) if size > 1 else None
             is_trial = start == 0 and piece is pieces[0]
             if results is None or (
-                is_trial and not _agree(results[-1], function(_member(block, -1), piece))
+                is_trial and not agree(results[-1], function(_member(block, -1), piece))
             ):
                 size = 1
                 results = torch.stack([function(_member(block, i), piece) for i in range(length)])
@@ -129,7 +129,7 @@ def _vectorised(
         return None
 
 
-def _agree(result: Tensor, expected: Tensor) -> bool:
+def agree(result: Tensor, expected: Tensor) -> bool:
     """False for a net with state or randomness outside torch, which vmap reads only once."""
     scale = float(expected.nan_to_num(0.0, 0.0, 0.0).abs().max())
     tolerance = torch.finfo(expected.dtype).eps ** 0.5

@@ -116,6 +116,10 @@ class VariationalFit(Samples):
         Examples:
             >>> fit.predict(x_test, draws=1000, seed=0).probs
         """
+        source, count = self._source_of(draws)
+        return Posterior.predict(source, x, draws=count, seed=seed)
+
+    def _source_of(self, draws: int | None) -> tuple[Posterior, int]:
         if draws is None and not self.statistics and self.default_draws < _FEWEST_TO_PREDICT:
             draws = Posterior.default_draws
         if draws is None or self.statistics:
@@ -124,8 +128,8 @@ class VariationalFit(Samples):
                     f"Only the {self.default_draws} stored draws have BatchNorm statistics, so "
                     f"draws={draws} repeats them. Fit with more draws in the schedule."
                 )
-            return StoredDraws(self).predict(x, draws=draws, seed=seed)
-        return super().predict(x, draws=draws, seed=seed)
+            return StoredDraws(self)._source_of(draws)
+        return super()._source_of(draws)
 
     def to_module(self, *, seed: int | None = None) -> torch.nn.Module:
         if self.statistics:
@@ -185,6 +189,7 @@ class StoredDraws(VariationalFit):
         vars(self).update(vars(fit))
 
     predict = Samples.predict
+    _source_of = Samples._source_of
     to_module = Samples.to_module
     _draws = Samples._draws
 
