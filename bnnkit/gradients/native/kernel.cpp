@@ -10,6 +10,7 @@
 #include "dense.hpp"
 #include "joint.hpp"
 #include "linear.hpp"
+#include "linear_scales.hpp"
 #include "isokinetic.hpp"
 
 // m ← decay m + spread sqrt(M) ξ + kick ∇ log p(w), then w ← w + drift m / M.
@@ -39,6 +40,12 @@ extern "C" double add_gradient(const Net* net, const Data* batch, const float* w
   std::vector<int64_t> rows(batch->rows);
   std::iota(rows.begin(), rows.end(), 0);
   return Backprop(*net, *batch).add_gradient(w, rows.data(), batch->rows, alpha, out);
+}
+
+extern "C" void move_scales(const LinearModel* model, const ScalePlan* plan, double* z,
+                            const int64_t* places, const double* steps, const double* thresholds) {
+  ScaleMoves moves(*model, *plan, z);
+  for (int64_t i = 0; i < plan->moves; ++i) moves.move(places[i], steps[i], thresholds[i]);
 }
 
 // One chain's batches, which depend only on the seed and the step.

@@ -5,6 +5,17 @@
 constexpr int WIDE_LANES = LANES / 2;
 typedef double Doubles __attribute__((vector_size(4 * LANES), aligned(8), may_alias));
 
+static double dot(const double* a, const double* b, int64_t count) {
+  Doubles total{};
+  double rest = 0;
+  int64_t i = 0;
+  for (; i + WIDE_LANES <= count; i += WIDE_LANES)
+    total += *reinterpret_cast<const Doubles*>(a + i) * *reinterpret_cast<const Doubles*>(b + i);
+  for (; i < count; ++i) rest += a[i] * b[i];
+  UNROLL for (int lane = 0; lane < WIDE_LANES; ++lane) rest += total[lane];
+  return rest;
+}
+
 // An entry of w: a weight, row by row, or the log of a noise. `a` and `b` are as in `Site`.
 struct Entry {
   int64_t place;  // in the position
@@ -18,7 +29,9 @@ struct LinearModel {
   int64_t features, stride;  // The rows of `x` are padded with zeros, to whole vectors.
   const double *x, *z_scores;  // the latter of normal targets
   int64_t size, count;         // of the position, and of the entries
-  const Entry* entries;
+  const Entry *entries, *priors;  // the latter for each place of the position
+  int64_t depth;
+  const int64_t* scales;  // for each entry, the places of `depth` log scales. -1 is none.
 };
 
 struct LinearPlan {
@@ -32,20 +45,21 @@ class LinearGradient : Backprop {
       : Backprop(*model.net, *model.data), model(model), outputs(net.layers[0].outputs),
         matrix(outputs * model.stride), sums(matrix), products(outputs * most_rows) {}
 
-  // out = ∇ Σ log p(y | x, w) over `rows`. Returns the sum itself.
+  // out = ∇ Σ log p(y | x, w) over `rows`, unless it is null. Returns the sum itself.
   double gradient(const double* w, const int64_t* rows, int64_t count, double* out) {
     const int64_t features = model.features, stride = model.stride, weights = outputs * features;
     for (int64_t c = 0; c < outputs; ++c) std::copy_n(w + c * features, features, &matrix[c * stride]);
     std::fill(sums.begin(), sums.end(), 0.);
-    std::fill(out + weights, out + model.count, 0.);
+    if (out) std::fill(out + weights, out + model.count, 0.);
     double value = 0;
     for (int64_t start = 0; start < count; start += most_rows) {
       tile = rows + start, size = std::min(most_rows, count - start), vectors = whole_vectors(size);
       for (int64_t c = 0; c < outputs; ++c) forward(&matrix[c * stride], &products[c * most_rows]);
-      value += net.likelihood == NORMAL ? normal(w + weights, out + weights) : in_floats();
+      value += net.likelihood == NORMAL ? normal(w + weights, out ? out + weights : out) : in_floats();
+      if (!out) continue;
       for (int64_t c = 0; c < outputs; ++c) backward(&products[c * most_rows], &sums[c * stride]);
     }
-    for (int64_t c = 0; c < outputs; ++c) std::copy_n(&sums[c * stride], features, out + c * features);
+    for (int64_t c = 0; out && c < outputs; ++c) std::copy_n(&sums[c * stride], features, out + c * features);
     return value;
   }
 
@@ -101,7 +115,7 @@ class LinearGradient : Backprop {
         squares += weight * r * r, total += weight;
       }
       value -= squares / 2 + total * (log_sd + HALF_LOG_2_PI);
-      if (net.log_noise >= 0) in_noise[c] += squares - total;
+      if (in_noise && net.log_noise >= 0) in_noise[c] += squares - total;
     }
     return value;
   }
@@ -167,15 +181,4 @@ class LinearLangevin {
   LinearGradient likelihood;
   const double *const root, *const factors;
   std::vector<double> w, force, whitened;
-
-  static double dot(const double* a, const double* b, int64_t count) {
-    Doubles total{};
-    double rest = 0;
-    int64_t i = 0;
-    for (; i + WIDE_LANES <= count; i += WIDE_LANES)
-      total += *reinterpret_cast<const Doubles*>(a + i) * *reinterpret_cast<const Doubles*>(b + i);
-    for (; i < count; ++i) rest += a[i] * b[i];
-    UNROLL for (int lane = 0; lane < WIDE_LANES; ++lane) rest += total[lane];
-    return rest;
-  }
 };

@@ -1,4 +1,4 @@
-"""Langevin steps under a dense mass, in the kernel. The structs mirror linear.hpp."""
+"""Langevin steps under a dense mass, in the kernel. The structs mirror the C++ ones."""
 
 import itertools
 from collections.abc import Sequence
@@ -29,8 +29,14 @@ _Model = struct(
     size=c_int64,
     count=c_int64,
     entries=POINTER(_Entry),
+    priors=POINTER(_Entry),
+    depth=c_int64,
+    scales=c_void_p,
 )
 _Plan = struct(steps=c_int64, per_epoch=c_int64, moves=POINTER(c_double))
+_ScalePlan = struct(
+    moves=c_int64, temperature=c_double, information=c_void_p, pull=c_void_p, precision=c_void_p
+)
 
 
 class LinearSteps:
@@ -63,6 +69,8 @@ class LinearSteps:
             for site in bnn.sites.values()
             for centre in site.loc.expand(site.shape).flatten().tolist()
         ]
+        each = [_Entry(place, *prior) for place, prior in enumerate(priors)]
+        self._scales = _scale_places(run)[entries].contiguous()
         self._ones = position.new_ones(len(entries))
         self._model = _Model(
             pointer(self._kernel.net),
@@ -73,7 +81,10 @@ class LinearSteps:
             self._z_scores.data_ptr(),
             run.layout.size,
             len(entries),
-            (_Entry * len(entries))(*(_Entry(at, *priors[at]) for at in entries.tolist())),
+            (_Entry * len(entries))(*(each[place] for place in entries.tolist())),
+            (_Entry * len(each))(*each),
+            self._scales.shape[1],
+            self._scales.data_ptr(),
         )
 
     def langevin(
@@ -106,3 +117,27 @@ class LinearSteps:
 
         self._kernel.for_each_chain(advance, len(moves) * run.batches.batch_size)
         return values.T
+
+    def move_scales(
+        self, quadratic: Sequence[Tensor], temperature: float, *proposals: Tensor
+    ) -> None:
+        """As `CollapsedScaleUpdate._move`, for each column of places, steps and log thresholds."""
+        quadratic = [tensor.contiguous() for tensor in quadratic]
+        plan = _ScalePlan(proposals[0].shape[1], temperature, *(t.data_ptr() for t in quadratic))
+
+        def advance(chain: int) -> None:
+            rows = (row_address(buffer, chain) for buffer in (self._position, *proposals))
+            self._library.move_scales(byref(self._model), byref(plan), *rows)
+
+        self._kernel.for_each_chain(advance, plan.moves * self._run.num_rows)
+
+
+def _scale_places(run: Run) -> Tensor:
+    """For each place of the position, those of the log scales that cover it, padded with -1."""
+    sites, layout = run.bnn.sites, run.layout
+    found = torch.full((max(len(site.scales) for site in sites.values()), layout.size), -1)
+    places = layout.views(torch.arange(layout.size))
+    for name, site in sites.items():
+        for row, u in zip(found, site.log_scales(places), strict=False):
+            layout.views(row)[name].copy_(u)
+    return found.T

@@ -16,7 +16,7 @@ from bnnkit.run.driver import Driver
 from bnnkit.schedules import Cyclical
 
 _BURN_IN, _FEWEST_KEPT, _MOST_KEPT, _KEPT_WITH_SCALES = 5, 25, 100, 40  # cycles
-_FEWEST_STEPS, _MOST_STEPS, _SWEEPS = 40, 200, 30  # in a cycle
+_FEWEST_STEPS, _MOST_STEPS, _SWEEPS = 40, 200, 10  # in a cycle
 _WORK = 1e9  # multiplications in one chain's run, unless the least schedule needs more
 _STEPS_IN_TORCH = 2000
 _WORK_PER_OUTPUT = 20  # in its likelihood

@@ -15,9 +15,9 @@ from bnnkit import priors
 from bnnkit.mcmc.adaptation.scales import ScaleUpdate
 from bnnkit.mcmc.adaptation.tuning import Tuner
 from bnnkit.mcmc.linear.curvature import Curvature
-from bnnkit.mcmc.linear.gains import move_gains
 from bnnkit.mcmc.linear.integrator import WhitenedIntegrator
 from bnnkit.mcmc.linear.masses import Dense, to_tensors
+from bnnkit.mcmc.linear.scales import CollapsedScaleUpdate
 from bnnkit.mcmc.linear.start import start_near_modes
 from bnnkit.mcmc.linear.target import LinearTarget
 from bnnkit.mcmc.samplers.base import Block, Plan
@@ -63,6 +63,7 @@ class LinearLangevin(Langevin):
         curvature = Curvature(target.model) if self._given is None else None
         self.state = LinearState(**vars(self.state), curvature=curvature)
         self._update_scales = ScaleUpdate(target.run, target.temperature)
+        self._move_scales = CollapsedScaleUpdate(target)
 
     def place(self) -> None:
         start_near_modes(self.target.model, self.target.position, self.target.temperature)
@@ -98,7 +99,7 @@ class LinearLangevin(Langevin):
         assert isinstance(steps.matrix, Dense)
         steps.close_step()
         self._update_scales(target.position)
-        move_gains(target.model, steps.matrix, target.position, target.temperature)
+        self._move_scales(steps.matrix)
         steps.follow_scales()
 
     def _tune(self, decay: float, slack: float) -> None:
