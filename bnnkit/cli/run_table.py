@@ -157,7 +157,8 @@ def _typed(table: pd.DataFrame, categories: list[str]) -> pd.DataFrame:
         values = cells.typed(column.astype("category") if name in named else column)
         # Dates stay text, from which the model learns whether the day comes first.
         columns[name] = column if values.dtype.kind == "M" else values
-    return pd.DataFrame(columns)
+    # Sorted, so that the order of the file's columns cannot change the fit.
+    return pd.DataFrame({name: columns[name] for name in sorted(columns, key=cells.folded)})
 
 
 def _held_out(y: pd.Series, is_classes: bool, share: float, seed: int) -> np.ndarray:

@@ -1,44 +1,26 @@
 """A sequence of torch's own layers as plain values, so that a file needs no code."""
 
+import inspect
+import json
 from collections import OrderedDict
 from typing import Any
 
 import torch
 from torch import nn
 
-# The layers that a file may name, each with the arguments that it keeps as attributes.
-_LAYERS: dict[str, tuple[str, ...]] = {
-    "Linear": ("in_features", "out_features", "bias"),
-    "LayerNorm": ("normalized_shape", "eps", "elementwise_affine", "bias"),
-    "BatchNorm1d": ("num_features", "eps", "momentum", "affine", "track_running_stats"),
-    "Flatten": ("start_dim", "end_dim"),
-    "Dropout": ("p",),
-    "LeakyReLU": ("negative_slope",),
-    "ELU": ("alpha",),
-    "GELU": ("approximate",),
-    "Softplus": ("beta", "threshold"),
-    **dict.fromkeys(("Identity", "ReLU", "SELU", "SiLU", "Mish", "Tanh", "Sigmoid"), ()),
-}
+from bnnkit.runtime import seeded
+
+_NOT_STORED = ("device", "dtype", "args", "kwargs", "_weight", "_freeze")
 
 
 def describe(net: nn.Module) -> dict[str, Any] | None:
-    """None for a net with any other layer, or with a class of the user's own."""
-    kind = type(net).__name__
-    if type(net) is nn.Sequential:
-        # named_children would skip the second use of a shared activation.
-        layers = {
-            name: describe(layer) for name, layer in net._modules.items() if layer is not None
-        }
-        is_tied = len(list(net.parameters())) < len(
-            list(net.named_parameters(remove_duplicate=False))
-        )
-        return {"type": kind, "layers": layers} if all(layers.values()) and not is_tied else None
-    if kind not in _LAYERS or type(net) is not getattr(nn, kind):
+    """None unless the description builds the same net: so for tied weights, or a user's class."""
+    try:
+        description = json.loads(json.dumps(_described(net)))
+        twin = build(description)
+    except (AttributeError, TypeError, ValueError):
         return None
-    options = {name: getattr(net, name) for name in _LAYERS[kind]}
-    if "bias" in options:
-        options["bias"] = options["bias"] is not None
-    return {"type": kind, "options": options}
+    return description if _outline(twin) == _outline(net) else None
 
 
 def build(description: dict[str, Any]) -> nn.Module:
@@ -47,7 +29,30 @@ def build(description: dict[str, Any]) -> nn.Module:
     if kind == "Sequential":
         layers = description["layers"].items()
         return nn.Sequential(OrderedDict((name, build(layer)) for name, layer in layers))
-    if kind not in _LAYERS:
-        raise ValueError(f"The file has the unknown layer {kind!r}. Upgrade bnnkit.")
-    with torch.random.fork_rng(devices=[]):
-        return getattr(nn, kind)(**{name: description["options"][name] for name in _LAYERS[kind]})
+    layer = vars(nn).get(kind)
+    if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
+        raise ValueError(f"The file has the layer {kind!r}, which this torch lacks. Upgrade torch.")
+    given = description["options"].items()
+    options = {n: tuple(v) if isinstance(v, list) else v for n, v in given if n not in _NOT_STORED}
+    with seeded(0, torch.device("cpu")):
+        return layer(**options)
+
+
+def _described(net: nn.Module) -> dict[str, Any]:
+    """torch's layers keep each argument as an attribute of the same name."""
+    kind = type(net)
+    if kind is nn.Sequential:
+        # named_children would skip the second use of a shared activation.
+        layers = {name: _described(m) for name, m in net._modules.items() if m is not None}
+        return {"type": "Sequential", "layers": layers}
+    if vars(nn).get(kind.__name__) is not kind:
+        raise TypeError(f"{kind} is none of torch's own layers.")
+    names = [name for name in inspect.signature(kind).parameters if name not in _NOT_STORED]
+    options = {name: getattr(net, name) for name in names if name != "bias"}
+    if "bias" in names:
+        options["bias"] = net.bias is not None
+    return {"type": kind.__name__, "options": options}
+
+
+def _outline(net: nn.Module) -> list[Any]:
+    return [(name, t.shape) for name, t in (*net.named_parameters(), *net.named_buffers())]

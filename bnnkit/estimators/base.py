@@ -169,7 +169,7 @@ class TableEstimator(BaseEstimator):
 
     def _inputs(self, table: Any) -> np.ndarray:
         check_is_fitted(self)
-        x = self.encoder_.transform(table)
+        x = self.encoder_.transform(table, _owner=type(self).__name__)
         self.encoder_.note_unknown(table)
         return x
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 from typing import Any, Literal, NoReturn
 
 import numpy as np
@@ -52,6 +53,7 @@ def typed(column: pd.Series, order: DateOrder | None = None) -> pd.Series:
             return as_numbers(text)  # which refuses them
         has_few_values = len(counts) <= min(_FEW_VALUES, counts.sum() / 2)  # such as 1, 2, "3+"
         if not has_few_values and _are_nearly_all(counts, is_number | _have_units(cells)):
+            _check_single_values(column)
             return as_numbers(text)  # which names the first cell that is none
     return text.astype("category")
 
@@ -202,6 +204,15 @@ def _are_nearly_all(counts: pd.Series, chosen: pd.Series) -> bool:
     """In a short column, one odd cell is allowed for."""
     total, found = counts.sum(), counts[chosen.to_numpy(bool)].sum()
     return bool(found > total / 2 and found >= min(_NEARLY_ALL * total, total - 1))
+
+
+def _check_single_values(column: pd.Series) -> None:
+    for row, cell in column.items():
+        if not types.is_scalar(cell) and isinstance(cell, Collection):
+            raise TypeError(
+                f"Row {row} of {_name(column)} holds a {type(cell).__name__}, and each cell of "
+                "this argument must be a string or a number. Give each value a column."
+            )
 
 
 def _refuse_number(text: pd.Series, wrong: pd.Series) -> NoReturn:

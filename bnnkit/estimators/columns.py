@@ -148,6 +148,13 @@ def reason_to_leave_out(values: pd.Series, is_named: bool) -> str | None:
     return None
 
 
+def are_coded_dates(values: pd.Series) -> bool:
+    """Whether numbers look like a spreadsheet's days since 1900, or like 20240131."""
+    present = values.dropna()
+    is_coded = present.between(20_000, 60_000).all() or present.between(19e6, 21e6).all()
+    return bool(is_coded and re.search("dat[eu]|day|time", cells.folded(values.name)))
+
+
 def spellings(levels: list[str]) -> str | None:
     """Levels that may be one value, though they may also differ, as the genotypes Aa and aa do."""
     keys = Counter(map(_loosely, levels))

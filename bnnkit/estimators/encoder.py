@@ -20,6 +20,7 @@ from bnnkit.estimators.columns import (
     Column,
     Date,
     Number,
+    are_coded_dates,
     reason_to_leave_out,
     spellings,
 )
@@ -87,13 +88,13 @@ class TableEncoder:
         gaps = {name: [f"missing({name})"] for name in self.with_gaps}
         return [f for column in self.columns for f in column.features + gaps.get(column.name, [])]
 
-    def transform(self, table: Any) -> np.ndarray:
+    def transform(self, table: Any, *, _owner: str = "the model") -> np.ndarray:
         """The net's inputs, as float32 [rows, features]. A DataFrame's columns go by name."""
         frame, is_named = as_frame(table)
         if not (is_named and self.is_named):
             if frame.shape[1] != len(self.names):
                 raise ValueError(
-                    f"X has {frame.shape[1]} features, but the model is expecting "
+                    f"X has {frame.shape[1]} features, but {_owner} is expecting "
                     f"{len(self.names)} features as input. Pass the columns that it was fitted on."
                 )
             frame = frame.set_axis(self.names, axis=1)
@@ -111,7 +112,7 @@ class TableEncoder:
     def note_unknown(self, table: Any) -> None:
         """Log the cells that the model never met the like of, and takes as average."""
         frame, is_named = as_frame(table)
-        by_name = is_named and self.is_named
+        by_name, empty = is_named and self.is_named, {}
         for column in self.columns:
             name = find_column(column.name, frame.columns) if by_name else None
             values = frame[name] if by_name else frame.iloc[:, self.names.index(column.name)]
@@ -123,11 +124,15 @@ class TableEncoder:
                         f"{counted(len(new), 'row')}: {listed(new.unique())}. They count as "
                         "average."
                     )
-            if column.name not in self.with_gaps and (gaps := int(_gaps(column, values).sum())):
-                note(
-                    f"Column {column.name!r} is empty in {counted(gaps, 'row')}, as it never was "
-                    "in training. They count as average, and the uncertainty does not show that."
-                )
+            if column.name not in self.with_gaps and (gaps := _gaps(column, values)).any():
+                empty[column.name] = gaps
+        if empty:
+            rows = frame.index[np.any(list(empty.values()), axis=0)].tolist()
+            note(
+                f"Cells of {listed(empty)}, which had no gaps in training, are empty in "
+                f"{counted(len(rows), 'row')}: {listed(rows)}. They count as average, and the "
+                "uncertainty does not show that."
+            )
 
     def to_frame(self) -> pd.DataFrame:
         """The `mean` and `scale` of each feature: all that other code needs to make the inputs."""
@@ -223,6 +228,10 @@ def _gaps(column: Column, values: pd.Series) -> np.ndarray:
 def _column_for(raw: pd.Series, values: pd.Series, most_levels: int) -> Column:
     name = str(raw.name)
     if values.dtype == float:
+        if are_coded_dates(values):
+            note(
+                f"Column {name!r} is taken as numbers. If they are dates, write them as 2024-01-31."
+            )
         return Number.of(name, values)
     if values.dtype != "category":
         return Date.of(name, values, cells.date_order(raw))

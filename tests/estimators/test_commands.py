@@ -201,4 +201,4 @@ def test_predict_names_what_it_lacks_and_never_overwrites_its_input(predict, cap
     assert predict(TEXT, out="new.csv")[0] == 1
     assert "would overwrite" in capsys.readouterr().err
     assert predict(TABLE.assign(area=TABLE["area"].mask(TABLE.index < 3)).to_csv())[0] == 0
-    assert "'area' is empty in 3 rows" in capsys.readouterr().err
+    assert "empty in 3 rows: 2, 3, 4" in capsys.readouterr().err

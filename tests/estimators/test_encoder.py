@@ -95,6 +95,11 @@ def test_levels_that_differ_in_case_stay_apart_with_a_note(caplog):
     assert "count as different values" in caplog.text
 
 
+def test_dates_that_were_saved_as_numbers_get_a_note(caplog):
+    TableEncoder.of(pd.DataFrame({"Sale date": [45000, 45100], "salary": [45000, 45100]}))
+    assert [record.getMessage()[:18] for record in caplog.records] == ["Column 'Sale date'"]
+
+
 def test_heavy_tails_do_not_squash_the_other_rows():
     values = np.r_[np.linspace(0, 1, 99), 1e6]
     assert encoded(values[:, None])[:99].std() > 0.3  # It would be 3e-6.
