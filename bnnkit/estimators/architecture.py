@@ -47,7 +47,11 @@ def _described(net: nn.Module) -> dict[str, Any]:
         return {"type": "Sequential", "layers": layers}
     if vars(nn).get(kind.__name__) is not kind:
         raise TypeError(f"{kind} is none of torch's own layers.")
-    names = [name for name in inspect.signature(kind).parameters if name not in _NOT_STORED]
+    given = inspect.signature(kind).parameters.items()
+    # One that is optional and not kept is an old alias, such as Hardtanh's min_value.
+    names = [
+        n for n, p in given if n not in _NOT_STORED and (hasattr(net, n) or p.default is not None)
+    ]
     options = {name: getattr(net, name) for name in names if name != "bias"}
     if "bias" in names:
         options["bias"] = net.bias is not None

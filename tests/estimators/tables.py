@@ -6,7 +6,7 @@ import pandas as pd
 import bnnkit as bk
 
 NOISE = 5.0
-TINY = {"chains": 2, "schedule": bk.schedules.Cyclical(6, 60)}
+TINY = {"chains": 2, "schedule": bk.schedules.Cyclical(6, 60), "compile": True}
 
 
 def houses(rows, seed=0):

@@ -51,7 +51,7 @@ def table():
 
 @pytest.fixture(scope="module")
 def regressor(table):
-    options = {"chains": 2, "schedule": bk.schedules.Cyclical(20, 300)}
+    options = TINY | {"schedule": bk.schedules.Cyclical(20, 300)}
     model = bk.BNNRegressor(options=options, random_state=0)
     return model.fit(table.drop(columns="price"), table["price"])
 
@@ -133,7 +133,7 @@ def test_a_net_of_ones_own_class_is_passed_to_load(table, tmp_path):
 def test_a_likelihood_gets_its_outputs_and_the_scale_of_y(name, table):
     likelihood = getattr(bk.likelihoods, name)()
     y = (table["area"] / 30).round()
-    options = {"chains": 2, "schedule": bk.schedules.Cyclical(6, 200)}
+    options = TINY | {"schedule": bk.schedules.Cyclical(6, 200)}
     model = bk.BNNRegressor(net=small_net, likelihood=likelihood, options=options, random_state=0)
     assert model.fit(table[["area"]], y).score(table, y) > 0.9
 
