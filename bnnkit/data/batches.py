@@ -113,13 +113,17 @@ class Minibatches:
             for rows, x in in_pieces(batch):
                 yield Batch(x, y[rows])
 
-    def _order(self) -> Tensor:
+    def check_size(self) -> None:
+        """For work that takes BatchNorm's statistics from each batch."""
         if self.rows.need_company and self.batch_size == 1:
             fix = "Pass more rows" if len(self.rows) == 1 else "Raise batch_size"
             raise ValueError(
                 "Each batch holds one row, but BatchNorm needs at least two to take its "
                 f"statistics from. {fix}, keep the norm layers fixed, or use LayerNorm."
             )
+
+    def _order(self) -> Tensor:
+        self.check_size()
         device = self.generator.device
         if self.per_epoch == 1:
             return torch.arange(len(self.rows), device=device)

@@ -192,6 +192,11 @@ class Likelihood(ABC):
         """The dimension along which several outputs give one target's law, if it is known."""
         return None
 
+    @property
+    def final_activation(self) -> str:
+        """What the net itself applies to its logits: "identity", or a torch function's name."""
+        return "identity"
+
     def on_logits(self) -> "Likelihood":
         """The same likelihood for `logits(outputs)`, which is what Laplace linearises."""
         return self

@@ -138,6 +138,10 @@ class Categorical(Classification):
     def coupled_dim(self) -> int:
         return int(self.class_dim)
 
+    @property
+    def final_activation(self) -> str:
+        return {"logits": "identity", "probs": "softmax", "log_probs": "log_softmax"}[self.outputs]
+
     def label_shape(self, output_shape: Sequence[int]) -> tuple[tuple[int, ...], int]:
         shape = list(output_shape)
         count = shape.pop(self.class_dim)
@@ -234,6 +238,10 @@ class Bernoulli(Classification):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("outputs", self.outputs, ("logits", "probs"))
+
+    @property
+    def final_activation(self) -> str:
+        return "sigmoid" if self.outputs == "probs" else "identity"
 
     def label_shape(self, output_shape: Sequence[int]) -> tuple[tuple[int, ...], int]:
         is_column = len(output_shape) > 1 and output_shape[-1] == 1

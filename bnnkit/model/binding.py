@@ -136,10 +136,10 @@ def check_without_data(bnn: BNN, x: Inputs) -> None:
 def _checked_outputs(bnn: BNN, x: Inputs) -> Tensor:
     few = slice_rows(x, 0, _TRIAL_ROWS)
     outputs = checked_reach(bnn, few, x)
-    check_finite(outputs, "The net's output")
+    check_finite(outputs.detach(), "The net's output")
     bnn.likelihood.check_outputs(outputs)
-    warn_if_rows_mix(bnn, few, outputs)
-    return outputs
+    warn_if_rows_mix(bnn, few, outputs.detach())
+    return outputs.detach()
 
 
 def _scales_itself(bnn: BNN, x: Inputs) -> bool:

@@ -23,8 +23,6 @@ from bnnkit.model.scales import log_prior, scale_sites
 from bnnkit.model.site import Site
 from bnnkit.runtime import seeded
 
-NOISE = "log_noise"  # for mcmc/ alone
-
 
 @dataclass(frozen=True)
 class Schema:

@@ -14,7 +14,10 @@ _ROUNDING, _HALF_ROUNDING = 0.01, 0.05  # as shares of the largest output
 
 
 def checked_reach(bnn: BNN, few: Inputs, x: Inputs, mode: Mode = "eval") -> Tensor:
-    """The outputs for `few` of the rows `x`, once it is known which sites get a gradient."""
+    """The outputs for `few` of the rows `x`, once it is known which sites get a gradient.
+
+    They keep their graph, which tells a likelihood what the net ends in.
+    """
     outputs, missed, foreign, is_reentrant = _follow_gradient(bnn, few, mode)
     if missed and (count := min(_MORE_ROWS, count_rows(x))) > count_rows(few):
         spread = take_rows(x, [row * count_rows(x) // count for row in range(count)])
@@ -79,7 +82,7 @@ def _follow_gradient(bnn: BNN, x: Inputs, mode: Mode) -> tuple[Tensor, list[str]
     leaves = {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
     own = set(map(id, bnn.net.parameters()))
     return (
-        outputs.detach(),
+        outputs,
         [name for name in bnn.net_sites if id(weights[name]) not in leaves],
         any(isinstance(leaf, nn.Parameter) and key not in own for key, leaf in leaves.items()),
         any(node.name() == "CheckpointFunctionBackward" for node in nodes),

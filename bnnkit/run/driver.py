@@ -35,6 +35,7 @@ def drive(
     if options.progress:
         announce_if_large(method, sum(tensor.numel() for tensor in bnn.net.parameters()))
     with start_run(bnn, data, **vars(options), **batching) as whole:
+        whole.batches.check_size()
         states = chain_states(whole.bnn, next(whole.batches.in_order()).x, mode)
         whole = replace(whole, chain_states=states)
         yield Driver(whole, checkpoint, mode, options.progress, began)

@@ -52,7 +52,8 @@ def test_many_classes_take_bounded_memory(fit):
 @each(OVER_WEIGHTS)
 def test_many_outputs_fit_or_are_refused_by_their_size(fit):
     images = torch.randn(12, 1, 64, 64)
-    bnn = bk.lift(nn.Conv2d(1, 1, 1), likelihood=bk.likelihoods.Gaussian(10.0))
+    net = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Tanh())  # A convolution alone would be a head.
+    bnn = bk.lift(net, likelihood=bk.likelihoods.Gaussian(10.0))
     if fit in LAPLACES.values():
         with pytest.raises(ValueError, match="4,096 outputs per row"):
             fit(bnn, (images, images))

@@ -40,7 +40,7 @@ def test_a_loaders_batches_count_as_the_whole_data(fit):
 
 @each(only("sgmcmc", "rank 1", "train"))
 def test_the_default_path_takes_dicts_and_odd_batches_under_batch_norm(fit, monkeypatch):
-    monkeypatch.setattr("bnnkit.gradients.traced.planning._FEWEST_GRADIENTS", 0)
+    monkeypatch.setattr("bnnkit.gradients.gradient._FEWEST_GRADIENTS", 0)
     net, x, y = example("normalised", rows=5)
     bnn, items = bk.lift(net), [{"x": row, "y": label} for row, label in zip(x, y, strict=True)]
     posterior = fit(bnn, DataLoader(items, 2), compile="auto")

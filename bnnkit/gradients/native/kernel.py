@@ -47,8 +47,7 @@ Data = struct(rows=c_int64, x=c_void_p, y=c_void_p)
 
 
 def knows_likelihood(bnn: BNN) -> bool:
-    is_raw = getattr(bnn.likelihood, "outputs", "logits") == "logits"
-    return type(bnn.likelihood) in _LIKELIHOODS and is_raw
+    return type(bnn.likelihood) in _LIKELIHOODS and bnn.likelihood.final_activation == "identity"
 
 
 class Kernel:

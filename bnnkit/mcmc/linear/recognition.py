@@ -8,9 +8,8 @@ from torch import Tensor
 
 from bnnkit.data.batches import ArrayRows, Batch, Minibatches
 from bnnkit.gradients.native.recognition import dense_layers
-from bnnkit.likelihoods import Bernoulli
 from bnnkit.mcmc.linear.model import LinearModel
-from bnnkit.memory import fits_with_room
+from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN
 from bnnkit.model.scales import scale_sites
 from bnnkit.run.context import Run
@@ -21,6 +20,7 @@ _MOST_DENSE, _MOST_DENSE_OUTPUTS, _MOST_DENSE_WORK = 700, 32, 5e9  # the last: r
 _MOST_WITH_SCALES = 300  # weights. Each move of the scales needs a new Cholesky factor.
 _MOST_RANK = 4096  # of the inputs' Kronecker factor
 _MOST_READ = 2**22  # values of a Dataset, which are then held in memory
+_MOST_HELD = 2**31  # bytes. A fixed limit, so that free memory never changes the schedule.
 
 
 class _AllRows(Minibatches):
@@ -52,18 +52,19 @@ def linear_model(run: Run, may_take_all: bool) -> LinearModel | None:
         return None
     if not (is_dense or (is_whole and min(rows, size // width) <= _MOST_RANK)):
         return None
-    if not fits_with_room(16 * rows * (size // width + 8 * width), bnn.device):
+    if (held := 16 * rows * (size // width + 8 * width)) > _MOST_HELD:
         return None
     if (layers := dense_layers(run)) is None or len(layers) > 1:
         return None
     [layer], likelihood = layers, bnn.likelihood
     names = [name for name in (layer.weight, layer.bias) if name]
-    takes_logits = getattr(likelihood, "outputs", "logits") == "logits"
-    if layer.activation == "sigmoid" and type(likelihood) is Bernoulli and not takes_logits:
-        likelihood = likelihood.on_logits()
-    elif layer.activation != "identity" or not takes_logits:
+    if layer.activation != likelihood.final_activation or set(names) != set(bnn.net_sites):
         return None
-    if set(names) != set(bnn.net_sites) or (table := _table(run, size // width)) is None:
+    if layer.activation != "identity":
+        likelihood = likelihood.on_logits()
+    fix = "Pass mass=1.0, which takes minibatches."
+    require_memory(held, bnn.device, "The Gauss-Newton mass of a linear model", fix)
+    if (table := _table(run, size // width)) is None:
         return None
     x, y = table
     if layer.bias:
