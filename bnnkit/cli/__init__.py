@@ -17,6 +17,8 @@ _AS_FLAGS = {
     "download=True": "--download",
     "root=": "--root",
     "decimal= and thousands=": "--decimal and --thousands",
+    "decimal=": "--decimal ",
+    "thousands=": "--thousands ",
     "use bk.BNNClassifier": "pass --task classes",
     "use bk.BNNRegressor": "pass --task numbers",
     'with astype("category")': "with --categories",

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bnnkit.checks import check_count, check_fraction, check_positive
+from bnnkit.checks import check_count, check_fraction, check_positive, listed
 from bnnkit.cli import choices, shared
 from bnnkit.cli.table_files import Dialect, read_table, with_plain_numbers
 from bnnkit.estimators import BNNClassifier, BNNRegressor, cells
+from bnnkit.estimators.columns import KINDS, Column
 from bnnkit.estimators.encoder import counted, find_column, note
 from bnnkit.runtime import choose_seed
 
@@ -20,7 +21,7 @@ _HELD_OUT = 0.2
 _MOST_HELD_OUT = 10_000  # More would barely sharpen the scores.
 _FEWEST_ROWS = 10
 _FEW_CLASSES, _ROWS_A_CLASS = 10, 5  # Whole numbers within these are taken as classes.
-_SHOWN_CLASSES = 8
+_SHOWN_CLASSES, _SHOWN_COLUMNS = 8, 20
 
 
 def run(options: argparse.Namespace) -> int:
@@ -37,6 +38,7 @@ def run(options: argparse.Namespace) -> int:
         model["max_time"] = max(options.max_time - (time.monotonic() - started), 1e-3)
     fitted = (BNNClassifier if is_classes else BNNRegressor)(**model)
     fitted.fit(x[~held_out], y[~held_out]).save(out / "model.safetensors")
+    _say_kinds(fitted.encoder_.columns)
     if held_out.any():
         report = fitted.diagnose(x[held_out], y[held_out])
         print(f"Fitted on {(~held_out).sum():,} rows, and scored on {held_out.sum():,} others.")
@@ -100,10 +102,10 @@ def _as_target(column: pd.Series, task: str | None) -> tuple[pd.Series, bool]:
         values = cells.as_numbers(column)
     else:
         values = text if task == "classes" and not _are_numbers(text) else cells.typed(column)
-    if values.dtype.kind == "M":
+    if values.dtype.kind in "mM":
         raise ValueError(
-            f"The target {column.name!r} holds dates. Predict a number of days instead, or pass "
-            "--task classes."
+            f"The target {column.name!r} holds dates or times. Predict a number of days or hours "
+            "instead, or pass --task classes."
         )
     if missing := int(values.isna().sum()):
         note(f"Left out for want of a target: {counted(missing, 'row')}.")
@@ -128,6 +130,11 @@ def _as_target(column: pd.Series, task: str | None) -> tuple[pd.Series, bool]:
     else:
         values = values.astype(int) if is_whole else cells.as_text(values)
     counts = values.value_counts().sort_index()
+    if task is None and len(counts) > max(_FEW_CLASSES, len(values) / 2):
+        raise ValueError(
+            f"The target {column.name!r} has {len(counts):,} values in {len(values):,} rows, such "
+            f"as {counts.index[0]!r}, so it holds neither numbers nor classes that can be learnt."
+        )
     shown = [f"{name!r} ({rows:,})" for name, rows in counts.head(_SHOWN_CLASSES).items()]
     print(
         f"Target {column.name!r}: {len(counts):,} classes, {', '.join(shown)}"
@@ -154,11 +161,17 @@ def _typed(table: pd.DataFrame, categories: list[str]) -> pd.DataFrame:
     named = {find_column(name, table.columns) for name in categories}
     columns = {}
     for name, column in table.items():
-        values = cells.typed(column.astype("category") if name in named else column)
+        values = cells.typed_input(column.astype("category") if name in named else column)
         # Dates stay text, from which the model learns whether the day comes first.
-        columns[name] = column if values.dtype.kind == "M" else values
+        columns[name] = column if values.dtype.kind in "mM" else values
     # Sorted, so that the order of the file's columns cannot change the fit.
     return pd.DataFrame({name: columns[name] for name in sorted(columns, key=cells.folded)})
+
+
+def _say_kinds(columns: list[Column]) -> None:
+    for kind in KINDS:
+        if names := [column.name for column in columns if column.kind == kind]:
+            print(f"Read as a {kind}: {listed(names, _SHOWN_COLUMNS)}.")
 
 
 def _held_out(y: pd.Series, is_classes: bool, share: float, seed: int) -> np.ndarray:

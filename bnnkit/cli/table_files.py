@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow.parquet
 
 from bnnkit.checks import check_count, listed
+from bnnkit.cli.shared import READING_FLAGS
 from bnnkit.estimators import cells
 from bnnkit.estimators.encoder import MOST_CELLS, MOST_ROWS, as_frame, check_size, counted, note
 from bnnkit.files import write_atomically
@@ -35,13 +36,14 @@ class Dialect:
     thousands: str | None = None
     encoding: str = "utf-8"
     header: int | None = None  # counting from 1. None is the first row that is not empty.
+    has_marks: bool = False  # whether a flag gave `decimal` or `thousands`
 
     @classmethod
     def of(cls, path: Path, options: argparse.Namespace) -> "Dialect":
-        given = {n: v for n in cls.__dataclass_fields__ if (v := getattr(options, n)) is not None}
+        given = {n: v for n in READING_FLAGS if (v := getattr(options, n)) is not None}
         if given.get("sep", "tab" if path.suffix.lower() in _TSV else ",") in ("tab", r"\t"):
             given["sep"] = "\t"
-        return cls(**given)
+        return cls(**given, has_marks="decimal" in given or "thousands" in given)
 
     def __post_init__(self) -> None:
         for name in ("sep", "decimal", "thousands"):
@@ -166,10 +168,40 @@ def _read_text(path: Path, dialect: Dialect, wanted: Sequence[str]) -> pd.DataFr
             "sample of its rows."
         )
     rows.index += header
+    _check_fields(rows, path, dialect)
     is_filled = rows.apply(lambda column: column.str.strip() != "").astype(bool)
     rows = rows.loc[is_filled.any(axis=1), is_filled.any(axis=0)]
     names = [name if name.strip() else f"Unnamed: {at}" for at, name in rows.iloc[0].items()]
     return rows.iloc[1:].set_axis(names, axis=1)
+
+
+def _check_fields(rows: pd.DataFrame, path: Path, dialect: Dialect) -> None:
+    """What pandas lets pass: a row with too few fields, a stray quote, and 1.234 for 1234."""
+    width, body = rows.shape[1], rows.iloc[1:]
+    if (body[width - 1] == "").any():
+        with path.open(encoding=dialect.encoding, newline="") as file:
+            records = enumerate(csv.reader(file, delimiter=dialect.sep, skipinitialspace=True), 1)
+            short = [row for row, f in records if len(f) < width and "".join(f).strip()]
+        if short := [row for row in short if row > rows.index[0]]:
+            note(
+                f"{path} has fewer fields than its header in {counted(len(short), 'row')}: "
+                f"{listed(short)}. The last ones count as empty. If others are missing, add them."
+            )
+    whole_row = rf"\n(?:[^\n]*{re.escape(dialect.sep)}){{{width - 1}}}[^\n]*\n"
+    for _, column in body.items():
+        if (merged := column.str.contains(whole_row)).any() and width > 2:
+            note(
+                f"A quoted cell in row {column.index[merged][0]} of {path} holds what look like "
+                "whole rows. If they are, delete the stray quote."
+            )
+    if dialect.sep == ";" and not dialect.has_marks:
+        grouped = r"[-+]?[1-9]\d{0,2}(?:\.\d{3})+"
+        figures = [c[c.str.fullmatch(rf"{grouped}|[-+]?\d*\.\d+")] for _, c in body.items()]
+        if len(found := pd.concat(figures)) and found.str.fullmatch(grouped).all():
+            raise ValueError(
+                f"Row {found.index[0]} of {path} has {found.iloc[0]!r}, whose point may group "
+                "digits. If so, pass --thousands . --decimal , and otherwise --decimal ."
+            )
 
 
 def _header_row(path: Path, lines: list[str], dialect: Dialect, wanted: Sequence[str]) -> int:

@@ -20,7 +20,7 @@ from torch import Tensor
 from bnnkit.checks import check_positive
 from bnnkit.data.arrays import is_reordered
 from bnnkit.errors import warn
-from bnnkit.estimators import architecture
+from bnnkit.estimators import architecture, imputation
 from bnnkit.estimators.encoder import TableEncoder, as_frame, counted, note
 from bnnkit.estimators.methods import Method, check_method, fit_posterior
 from bnnkit.estimators.recipe import Task
@@ -67,6 +67,8 @@ class TableEstimator(BaseEstimator):
         frame, target, weights = self._usable_rows(X, y, sample_weight)
         targets, classes = self._learn_targets(target)
         encoder = TableEncoder.of(frame)
+        if target.name in frame and frame[target.name].equals(target):
+            note(f"X holds the target {target.name!r} itself. Drop that column.")
         x = torch.from_numpy(encoder.transform(frame))
         options = {"progress": self.progress, **(self.options or {})}
         if self.max_time is not None:
@@ -82,8 +84,7 @@ class TableEstimator(BaseEstimator):
 
     def predict_distribution(self, X: Any) -> Prediction:
         """The whole `Prediction`, for `bk.evaluate`, `bk.calibration` and `bk.decisions`."""
-        x = self._inputs(X)
-        prediction = self._in_float64.predict(x, seed=0)
+        prediction = self._predict(self._inputs(X))
         prediction.index = X.index if isinstance(X, pd.DataFrame) else None
         return prediction
 
@@ -92,7 +93,8 @@ class TableEstimator(BaseEstimator):
         from bnnkit.report import diagnose  # here, since it loads ArviZ and matplotlib
 
         frame, target, _ = self._usable_rows(X, y, None)
-        x = self._inputs(frame)
+        check_is_fitted(self)
+        x = self.encoder_.transform(frame)
         return diagnose(self.posterior_, (x, self._scored_targets(target)))
 
     @property
@@ -169,14 +171,18 @@ class TableEstimator(BaseEstimator):
 
     def _inputs(self, table: Any) -> np.ndarray:
         check_is_fitted(self)
-        x = self.encoder_.transform(table, _owner=type(self).__name__)
-        self.encoder_.note_unknown(table)
+        x = self.encoder_.with_unknowns(table, type(self).__name__)
+        if np.isnan(x).any():
+            self.encoder_.note_unknown(table, imputation.consequence(self.posterior_))
         return x
+
+    def _predict(self, x: np.ndarray) -> Prediction:
+        return imputation.predict(self._in_float64, x, self.encoder_.stand_ins)
 
     def _predictions(self, table: Any) -> Iterator[Any]:
         x = self._inputs(table)
         for start in range(0, len(x), _PIECE_ROWS):
-            yield self._in_float64.predict(x[start : start + _PIECE_ROWS], seed=0)
+            yield self._predict(x[start : start + _PIECE_ROWS])
 
     def _check_options(self) -> None:
         check_method(self.method, self.likelihood, self._task)

@@ -17,12 +17,24 @@ _NO_VALUE = ["na", "n.a.", "nan", "none", "null", "nil", "missing", "unknown", *
 BOOLEANS = {"true": "1", "false": "0"}
 _NEARLY_ALL = 0.9  # of a column's cells. The rest are then mistakes, and not categories.
 _FEW_VALUES = 12
+_FEW_WORDS = 4  # distinct ones among many numbers, such as "<0.5" or "refused"
+_LAST_SHORT_YEAR = 2040  # of those written with two digits. Later ones may be of the 1900s.
+_NO_DATE = ("0001-01-01", "9999-12-31")  # what databases write for none
+
+IDENTIFIER = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|key|no|nr|number)\W*$|^id[\W_]|^(index|row|unnamed: 0|)$)|[a-z]I[Dd]$"
+)
+_CODE = re.compile(
+    r"(?i:(^|[\W_])(id|zip|(zip|post|postal|bar)?code|(tele)?phone)\W*$)|[a-z](I[Dd]|Code)$"
+)
 
 _DIGITS = r"\d(?:[\d.,' ]*\d)?"
 _WITH_MARKS = re.compile(rf"[$€£¥(+\-−]{{0,3}} ?{_DIGITS} ?(?P<unit>[^\d ]{{0,8}})")
 _WITH_COMMA = r"[-+−]?\d+,\d+"
 _TIME = r"(?P<time>(?:[ T,].*)?)"
-_YEAR_FIRST = re.compile(rf"\d{{4}}(?:([-/.])\d\d?\1\d\d?{_TIME}|-\d\d)")
+_CLOCK = re.compile(r"([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?( ?[ap]m)?", re.IGNORECASE)
+_YEAR_FIRST = re.compile(rf"\d{{4}}([-/.])\d\d?\1\d\d?{_TIME}")
+_NO_DAY = re.compile(r"\d{4}-\d\d|(0?[1-9]|1[0-2])/(19|20)\d\d")
 _YEAR_LAST = re.compile(
     rf"(?P<a>\d\d?)(?P<mark>[-/.]) ?(?P<b>\d\d?)(?P=mark) ?(?P<year>\d{{4}}|\d\d){_TIME}"
 )
@@ -35,7 +47,7 @@ _NAMED_MONTH = re.compile(
 
 
 def typed(column: pd.Series, order: DateOrder | None = None) -> pd.Series:
-    """The column as what it holds: floats, dates in UTC, or a categorical of texts."""
+    """The column as what it holds: floats, dates in UTC, times of day, or a categorical."""
     if _holds_numbers(column):
         return as_numbers(column)
     if _holds_dates(column):
@@ -48,14 +60,38 @@ def typed(column: pd.Series, order: DateOrder | None = None) -> pd.Series:
         if is_number.all():
             return as_numbers(column)
         if _are_nearly_all(counts, cells.map(_looks_like_date)):
+            _check_short_years(text)
             return as_dates(text, order)
+        if cells.str.fullmatch(_CLOCK).all():
+            return as_times(text)
         if (is_number | cells.str.fullmatch(_WITH_COMMA)).all():
             return as_numbers(text)  # which refuses them
         has_few_values = len(counts) <= min(_FEW_VALUES, counts.sum() / 2)  # such as 1, 2, "3+"
-        if not has_few_values and _are_nearly_all(counts, is_number | _have_units(cells)):
+        has_few_words = is_number.sum() > _FEW_VALUES and (~is_number).sum() <= _FEW_WORDS
+        are_figures = has_few_words or _are_nearly_all(counts, is_number | _have_units(cells))
+        if are_figures and not has_few_values:
             _check_single_values(column)
             return as_numbers(text)  # which names the first cell that is none
     return text.astype("category")
+
+
+def typed_input(column: pd.Series) -> pd.Series:
+    """`typed`, but whole numbers that only label things, as a postcode does, are categories."""
+    name = tidy(column.name)
+    if _holds_dates(column) or isinstance(column.dtype, pd.CategoricalDtype):
+        return typed(column)
+    if _CODE.search(name) or IDENTIFIER.search(name):
+        text = as_text(column)
+        cells = _values(text).dropna().drop_duplicates().astype("string")
+        are_whole = cells.str.fullmatch(r"\d+(\.0+)?").all()
+        are_words = _plain_numbers(cells).isna().any() and not cells.map(_looks_like_date).all()
+        if _CODE.search(name) if are_whole else are_words:
+            return text.astype("category")
+    elif not types.is_numeric_dtype(column):
+        text = column.astype("string").str.strip().dropna()
+        if text.str.fullmatch(r"0\d{3,}").any() and text.str.fullmatch(r"\d*").all():
+            return as_text(column).astype("category")
+    return typed(column)
 
 
 def as_numbers(column: pd.Series) -> pd.Series:
@@ -85,6 +121,7 @@ def as_dates(column: pd.Series, order: DateOrder | None = None) -> pd.Series:
     if types.is_datetime64_any_dtype(column):
         return pd.to_datetime(column, utc=True)
     text = _values(as_text(column))
+    text = text.mask(text.astype("string").str.startswith(_NO_DATE, na=False))
     order = date_order(text) or order
     spelled = {}
     for cell in filter(_looks_like_date, text.dropna().unique()):
@@ -106,7 +143,22 @@ def as_dates(column: pd.Series, order: DateOrder | None = None) -> pd.Series:
     dates = pd.to_datetime(text.map(spelled), format="mixed", errors="coerce", utc=True)
     if (wrong := text.notna() & dates.isna()).any():
         refuse(text, wrong, "is not a date", "Write it as 2024-01-31, or leave the cell empty.")
+    if (late := dates.dt.year > _LAST_SHORT_YEAR).any():
+        late &= ~text.astype("string").str.contains(r"\d{4}", na=False)
+        if late.any():
+            refuse(text, late, "does not give its century", "Write dates as 1964-01-31.")
     return dates
+
+
+def as_times(column: pd.Series) -> pd.Series:
+    """Times of day, as the time since midnight."""
+    text = _values(as_text(column))
+    clocks = "1970-01-01 " + text.astype("string")
+    times = pd.to_datetime(clocks, format="mixed", errors="coerce", utc=True)
+    is_clock = text.map(_CLOCK.fullmatch, na_action="ignore").notna() & times.notna()
+    if (wrong := text.notna() & ~is_clock).any():
+        refuse(text, wrong, "is not a time of day", "Write it as 17:30, or leave the cell empty.")
+    return times - pd.Timestamp(0, tz="UTC")
 
 
 def date_order(column: pd.Series) -> DateOrder | None:
@@ -197,7 +249,16 @@ def _have_units(cells: pd.Series) -> pd.Series:
 
 
 def _looks_like_date(cell: str) -> bool:
-    return any(form.fullmatch(cell) for form in (_YEAR_FIRST, _YEAR_LAST, _NAMED_MONTH))
+    return any(form.fullmatch(cell) for form in (_YEAR_FIRST, _YEAR_LAST, _NAMED_MONTH, _NO_DAY))
+
+
+def _check_short_years(text: pd.Series) -> None:
+    """In 24-03-15, the year may be either end. It is the end that takes fewer values."""
+    found = {cell: _YEAR_LAST.fullmatch(cell) for cell in text.dropna().unique()}
+    ends = {cell: (int(p["a"]), int(p["year"])) for cell, p in found.items() if p}
+    first, last = {a for a, _ in ends.values()}, {year for _, year in ends.values()}
+    if len(first) < len(last) and min(last) >= 1 and max(last) <= 31 and max(first) > 12:
+        refuse(text, text.isin(list(ends)), "may have the year first", "Write dates as 2024-01-31.")
 
 
 def _are_nearly_all(counts: pd.Series, chosen: pd.Series) -> bool:
@@ -218,12 +279,21 @@ def _check_single_values(column: pd.Series) -> None:
 def _refuse_number(text: pd.Series, wrong: pd.Series) -> NoReturn:
     first = text[wrong.to_numpy()].iloc[0]
     if re.fullmatch(rf"[-+−]?{_DIGITS}", first):
-        fix = (
-            "Read the table with decimal= and thousands= set to its marks, or mark a column of "
-            'codes with astype("category").'
-        )
+        marks = _marks(text[wrong.to_numpy()].astype("string").str.lstrip("-+−"))
+        fix = f'Read the table with {marks}, or mark a column of codes with astype("category").'
     elif _WITH_MARKS.fullmatch(first):
         fix = "Write numbers like -1234.5, with no unit, currency or brackets."
     else:
         fix = "Correct the cell or leave it empty, or delete the row if it holds no data."
     refuse(text, wrong, "is not a plain number", fix)
+
+
+def _marks(figures: pd.Series) -> str:
+    """The options of `pandas.read_csv` under which all of these are numbers."""
+    ways = ["decimal=','"] if figures.str.fullmatch(r"\d+,\d+").all() else []
+    for group, point in (",.", ".,", " ,", " .", "'."):
+        whole = rf"(?:[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+|\d+)"
+        is_grouped = figures.str.contains(group, regex=False).any()
+        if is_grouped and figures.str.fullmatch(rf"{whole}(?:[{point}]\d+)?").all():
+            ways.append(f"thousands={group!r}" + (" decimal=','" if point == "," else ""))
+    return " or else ".join(ways) or "decimal= and thousands= set to its marks"

@@ -17,9 +17,7 @@ from bnnkit.estimators import cells
 _HEAVY_TAILS = 3.0  # sd / (the sd of a normal with the same quartiles)
 _PERIODS = {"year": 365.2425, "week": 7.0, "day": 1.0}
 _FEW_LEVELS = 20
-_IDENTIFIER = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|key|no|nr|number)\W*$|^id[\W_]|^(index|row|unnamed: 0|)$)|[a-z]I[Dd]$"
-)
+_REMARKS = re.compile(r"comment|remark|\bnotes?\b")
 
 
 @dataclass(frozen=True)
@@ -80,17 +78,34 @@ class Date:
 
 
 @dataclass(frozen=True)
+class Time:
+    """A time of day: the hours since midnight, and their phase."""
+
+    kind: ClassVar[str] = "time"
+    name: str
+
+    @property
+    def features(self) -> list[str]:
+        return [f"hours({self.name})", f"sin({self.name}, day)", f"cos({self.name}, day)"]
+
+    def encode(self, column: pd.Series) -> np.ndarray:
+        hours = cells.as_numbers(cells.as_times(column)).to_numpy() / 3600
+        return np.column_stack([hours, np.sin(math.pi * hours / 12), np.cos(math.pi * hours / 12)])
+
+
+@dataclass(frozen=True)
 class Category:
     """An indicator for each level. Any other value is unknown, like a missing cell."""
 
     kind: ClassVar[str] = "category"
     name: str
     levels: list[str]
+    has_rest: bool = False  # whether training had rarer values too
 
     @classmethod
     def of(cls, name: str, text: pd.Series, most: int) -> "Category":
         counts = text.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-        return cls(name, sorted(counts.index[:most]))
+        return cls(name, sorted(counts.index[:most]), len(counts) > most)
 
     @property
     def features(self) -> list[str]:
@@ -121,8 +136,8 @@ class Category:
         return OneHotEncoder(handle_unknown="ignore", sparse_output=False).fit(places)
 
 
-Column = Number | Date | Category
-KINDS: dict[str, type[Column]] = {kind.kind: kind for kind in (Number, Date, Category)}
+Column = Number | Date | Time | Category
+KINDS: dict[str, type[Column]] = {kind.kind: kind for kind in (Number, Date, Time, Category)}
 
 
 def reason_to_leave_out(values: pd.Series, is_named: bool) -> str | None:
@@ -133,18 +148,18 @@ def reason_to_leave_out(values: pd.Series, is_named: bool) -> str | None:
         return "empty"
     if values.nunique(dropna=False) == 1:
         return "constant"
+    is_varied = distinct > _FEW_LEVELS and distinct > len(present) / 3
     if isinstance(values.dtype, pd.CategoricalDtype):
         counts = present.astype(object).value_counts()
-        is_wordy = np.mean([len(text.split()) for text in counts.index]) >= 5
-        is_varied = distinct > _FEW_LEVELS and distinct > len(present) / 3
-        if is_wordy and (is_varied or (counts == 1).mean() >= 0.25):
+        words = np.mean([len(text.split()) for text in counts.index])
+        is_remark = words >= 3 and distinct > 2 and _REMARKS.search(cells.folded(values.name))
+        if is_remark or (words >= 5 and (is_varied or (counts == 1).mean() >= 0.25)):
             return "free text"
         return "an identifier" if is_varied or distinct == len(present) > 5 else None
     # Distinct whole numbers may as well be years or prices, so the name must say it too.
-    if is_named and values.dtype == float and _IDENTIFIER.search(cells.tidy(values.name)):
-        return (
-            "an identifier" if distinct > 0.9 * len(values) and (present % 1 == 0).all() else None
-        )
+    if is_named and values.dtype == float and cells.IDENTIFIER.search(cells.tidy(values.name)):
+        is_varied |= distinct > 0.9 * len(values)
+        return "an identifier" if is_varied and (present % 1 == 0).all() else None
     return None
 
 
@@ -152,7 +167,11 @@ def are_coded_dates(values: pd.Series) -> bool:
     """Whether numbers look like a spreadsheet's days since 1900, or like 20240131."""
     present = values.dropna()
     is_coded = present.between(20_000, 60_000).all() or present.between(19e6, 21e6).all()
-    return bool(is_coded and re.search("dat[eu]|day|time", cells.folded(values.name)))
+    if is_coded and re.search("dat[eu]|day|time", cells.folded(values.name)):
+        return True
+    is_recent = present.between(36_526, 49_310).all()  # from 2000 to 2034
+    is_compact = present.between(19e6, 21e6).all() and (present % 10_000).between(101, 1231).all()
+    return bool((is_recent or is_compact) and present.nunique() >= 10 and (present % 1 == 0).all())
 
 
 def spellings(levels: list[str]) -> str | None:

@@ -20,6 +20,7 @@ from bnnkit.estimators.columns import (
     Column,
     Date,
     Number,
+    Time,
     are_coded_dates,
     reason_to_leave_out,
     spellings,
@@ -28,6 +29,7 @@ from bnnkit.estimators.columns import (
 MOST_ROWS, MOST_INPUTS, MOST_CELLS = 1_000_000, 2_000, 100_000_000
 
 _FEWEST_LEVELS, _MOST_LEVELS, _ALL_LEVELS = 10, 100, 500  # for one column, and shared by all
+STAND_INS = 20  # values that a column offers in place of a cell that the model cannot read
 _INDICATOR_SCALE = 0.5  # the sd of an even split. A rare level's own sd would blow it up.
 
 
@@ -54,16 +56,17 @@ class TableEncoder:
     left_out: dict[str, str]
     mean: list[float]
     scale: list[float]
+    stand_ins: list[list[float]]  # [features, STAND_INS]: evenly spread inputs of each column
 
     @classmethod
     def of(cls, table: Any) -> Self:
         """The encoder for a training table. It logs what it leaves out."""
         frame, is_named = as_frame(table)
         check_size(*frame.shape)
-        self = cls(list(frame.columns), is_named, [], [], {}, [], [])
+        self = cls(list(frame.columns), is_named, [], [], {}, [], [], [])
         kept = {}
         for name in self.names:
-            values = cells.typed(frame[name])
+            values = cells.typed_input(frame[name])
             if reason := reason_to_leave_out(values, is_named):
                 self.left_out[name] = reason
             else:
@@ -79,7 +82,8 @@ class TableEncoder:
         self.with_gaps = [name for name, values in kept.items() if values.isna().any()]
         check_size(len(frame), len(self.features))
         for column in self.columns:
-            self._add_scaling(column, kept[column.name])
+            values = kept[column.name]
+            self._add_scaling(column, frame[column.name] if column.kind == "time" else values)
         return self
 
     @property
@@ -88,13 +92,17 @@ class TableEncoder:
         gaps = {name: [f"missing({name})"] for name in self.with_gaps}
         return [f for column in self.columns for f in column.features + gaps.get(column.name, [])]
 
-    def transform(self, table: Any, *, _owner: str = "the model") -> np.ndarray:
+    def transform(self, table: Any) -> np.ndarray:
         """The net's inputs, as float32 [rows, features]. A DataFrame's columns go by name."""
+        return np.nan_to_num(self.with_unknowns(table), copy=False)
+
+    def with_unknowns(self, table: Any, owner: str = "the model") -> np.ndarray:
+        """The inputs, but NaN for a new category, and for a gap in a column that had none."""
         frame, is_named = as_frame(table)
         if not (is_named and self.is_named):
             if frame.shape[1] != len(self.names):
                 raise ValueError(
-                    f"X has {frame.shape[1]} features, but {_owner} is expecting "
+                    f"X has {frame.shape[1]} features, but {owner} is expecting "
                     f"{len(self.names)} features as input. Pass the columns that it was fitted on."
                 )
             frame = frame.set_axis(self.names, axis=1)
@@ -106,23 +114,29 @@ class TableEncoder:
         for column, name in zip(self.columns, found, strict=True):
             block = self._block(column, frame[name])
             part = slice(start, start := start + block.shape[1])
-            inputs[:, part] = np.nan_to_num((block - self.mean[part]) / self.scale[part])
+            block = (block - self.mean[part]) / self.scale[part]
+            is_known = self._marked_gaps(column, block)
+            if isinstance(column, Category) and column.has_rest:
+                is_known |= ~_gaps(column, frame[name])  # like the rare levels of training
+            block[is_known] = np.nan_to_num(block[is_known])
+            if (wrong := (np.abs(block) > np.finfo(np.float32).max).any(1)).any():
+                cells.refuse(frame[name], wrong, "is far too large", "Correct the cell.")
+            inputs[:, part] = block
         return inputs
 
-    def note_unknown(self, table: Any) -> None:
-        """Log the cells that the model never met the like of, and takes as average."""
+    def note_unknown(self, table: Any, consequence: str) -> None:
+        """Log the cells that the model never met the like of."""
         frame, is_named = as_frame(table)
         by_name, empty = is_named and self.is_named, {}
         for column in self.columns:
             name = find_column(column.name, frame.columns) if by_name else None
             values = frame[name] if by_name else frame.iloc[:, self.names.index(column.name)]
-            if isinstance(column, Category):
+            if isinstance(column, Category) and not column.has_rest:
                 text = cells.as_text(values)
                 if len(new := text[text.notna() & (column.codes(text) < 0)]):
                     note(
                         f"Column {column.name!r} has values that the model does not know, in "
-                        f"{counted(len(new), 'row')}: {listed(new.unique())}. They count as "
-                        "average."
+                        f"{counted(len(new), 'row')}: {listed(new.unique())}. {consequence}"
                     )
             if column.name not in self.with_gaps and (gaps := _gaps(column, values)).any():
                 empty[column.name] = gaps
@@ -130,8 +144,7 @@ class TableEncoder:
             rows = frame.index[np.any(list(empty.values()), axis=0)].tolist()
             note(
                 f"Cells of {listed(empty)}, which had no gaps in training, are empty in "
-                f"{counted(len(rows), 'row')}: {listed(rows)}. They count as average, and the "
-                "uncertainty does not show that."
+                f"{counted(len(rows), 'row')}: {listed(rows)}. {consequence}"
             )
 
     def to_frame(self) -> pd.DataFrame:
@@ -160,13 +173,24 @@ class TableEncoder:
             return block
         return np.column_stack([block, _gaps(column, values)])
 
+    def _marked_gaps(self, column: Column, scaled: np.ndarray) -> np.ndarray:
+        return scaled[:, -1] > 0 if column.name in self.with_gaps else np.zeros(len(scaled), bool)
+
     def _add_scaling(self, column: Column, values: pd.Series) -> None:
-        scaler = StandardScaler().fit(self._block(column, values))
+        block = self._block(column, values)
+        known = block[~np.isnan(block[:, 0])]
+        # Far from zero, as timestamps are, a column would pass for constant.
+        scaler = StandardScaler().fit(block - known[0])
+        mean = scaler.mean_ + known[0]
         scale = np.full_like(scaler.scale_, _INDICATOR_SCALE)  # Sines are bounded too.
         if not isinstance(column, Category):
             scale[0] = scaler.scale_[0]
-        self.mean += scaler.mean_.tolist()
+        self.mean += mean.tolist()
         self.scale += scale.tolist()
+        # Quantiles, in an order of the column's own, so that several unknowns vary apart.
+        places = np.random.default_rng(len(self.mean)).permutation(STAND_INS) + 0.5
+        chosen = known[np.lexsort(known.T[::-1])[(places * len(known) / STAND_INS).astype(int)]]
+        self.stand_ins += ((chosen - mean) / scale).T.round(2).tolist()
 
 
 def as_frame(table: Any) -> tuple[pd.DataFrame, bool]:
@@ -233,11 +257,18 @@ def _column_for(raw: pd.Series, values: pd.Series, most_levels: int) -> Column:
                 f"Column {name!r} is taken as numbers. If they are dates, write them as 2024-01-31."
             )
         return Number.of(name, values)
+    if values.dtype.kind == "m":
+        return Time(name)
     if values.dtype != "category":
         return Date.of(name, values, cells.date_order(raw))
     column = Category.of(name, values.astype(object), most_levels)
-    if (distinct := values.nunique()) > most_levels:
-        note(f"Of the {distinct:,} values of {name!r}, the {most_levels} most frequent are used.")
+    if column.has_rest:
+        note(
+            f"Of the {values.nunique():,} values of {name!r}, the {most_levels} most frequent are "
+            "used. All others, new ones too, count as one."
+        )
+    if pd.api.types.is_numeric_dtype(raw):
+        note(f"By its name, {name!r} is taken as categories. If it holds amounts, rename it.")
     if alike := spellings(column.levels):
         note(f"Column {name!r} has {alike}, which count as different values. Is that meant?")
     return column

@@ -119,7 +119,9 @@ def test_classes_come_back_in_the_users_terms(tmp_path, capsys):
     TABLE.assign(town=TABLE["town"].replace({"Ash": "=Ash"})).to_csv(tmp_path / "t.csv")
     flags = ["--target", "town", "--method", "map", "--epochs", "300", "--out", str(tmp_path)]
     assert main(["run", "--data", str(tmp_path / "t.csv"), *flags]) == 0
-    assert "'Unnamed: 0' (an identifier)" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "'Unnamed: 0' (an identifier)" in printed.err
+    assert "Read as a date: 'sold'." in printed.out
     files = [tmp_path / "model.safetensors", tmp_path / "t.csv", "--out", tmp_path / "p.csv"]
     assert main(["predict", *map(str, files)]) == 0
     found = pd.read_csv(tmp_path / "p.csv")
@@ -179,13 +181,24 @@ def test_a_class_of_one_row_is_not_held_out(given_to_fit):
         (f"{TEXT}a,1,b,True,2020-01-01,1,1,1", [], "line 202"),
         (f"{TEXT}a,1,b,True,soon,1,1", [], "Row 202 of column 'sold' has 'soon'"),
         (TEXT.replace("area", "town"), [], "Several columns are named 'town'"),
-        ("dose;price\n" + "0,5;1\n1;2\n" * 9, ["--sep", ";"], "--decimal"),
+        ("dose;price\n" + "0,5;1\n1;2\n" * 9, ["--sep", ";"], "--decimal ','"),
+        ("dose;price\n" + "1;1.250\n2;980\n" * 9, ["--sep", ";"], "--thousands . --decimal ,"),
+        (TEXT, ["--target", "listing"], "200 values in 200 rows"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
 def test_a_mistake_is_named_before_the_fit(content, flags, message, given_to_fit, capsys):
     assert given_to_fit(content, "--target", "price", *flags) is None
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_rows_that_pandas_would_mend_in_silence_are_named(given_to_fit, capsys):
+    given_to_fit(f"{TEXT}a,1,b,True,2020-01-01,150", "--target", "price")
+    assert "fewer fields than its header in 1 row: 202" in capsys.readouterr().err
+    given_to_fit(TEXT.replace("L0-00003", '"').replace("L0-00009", '"'), "--target", "price")
+    assert "quoted cell in row 5" in capsys.readouterr().err
+    given_to_fit(TABLE.iloc[:, :-1].to_csv(index=False), "--target", "area")  # ends in gaps
+    assert "fewer fields" not in capsys.readouterr().err
 
 
 def test_a_file_past_the_limit_is_refused(given_to_fit, monkeypatch, capsys):

@@ -97,7 +97,11 @@ def test_levels_that_differ_in_case_stay_apart_with_a_note(caplog):
 
 def test_dates_that_were_saved_as_numbers_get_a_note(caplog):
     TableEncoder.of(pd.DataFrame({"Sale date": [45000, 45100], "salary": [45000, 45100]}))
-    assert [record.getMessage()[:18] for record in caplog.records] == ["Column 'Sale date'"]
+    TableEncoder.of(pd.DataFrame({"ordered": 45000 + np.arange(20), "pay": 3000 * np.arange(20)}))
+    assert [record.getMessage().split("'")[1] for record in caplog.records] == [
+        "Sale date",
+        "ordered",
+    ]
 
 
 def test_heavy_tails_do_not_squash_the_other_rows():
@@ -124,6 +128,9 @@ def test_a_date_has_the_cycles_that_the_rows_went_through():
         ("sold", "soon", "Row 4 of column 'sold' has 'soon', which is not a date"),
         ("sold", "2020-02-31", "not a date"),
         ("sold", "01/02/2020", "day or the month first"),
+        ("sold", "25/02/64", "century"),
+        ("area", "1.234,5", "thousands='.' decimal=','"),
+        ("area", "1,234", "decimal=',' or else thousands=','"),
     ],
 )
 def test_a_cell_that_could_be_misread_is_named(column, cell, message):
@@ -132,6 +139,47 @@ def test_a_cell_that_could_be_misread_is_named(column, cell, message):
     for use in (TableEncoder.of, TableEncoder.of(TABLE).transform):
         with pytest.raises(ValueError, match=message):
             use(table)
+
+
+def test_a_year_that_may_come_first_is_refused():
+    with pytest.raises(ValueError, match="may have the year first"):
+        TableEncoder.of(TABLE.assign(sold=TABLE["sold"].dt.strftime("%y-%m-%d")))
+
+
+def test_a_databases_last_day_is_no_date():
+    text, is_open = TABLE["sold"].astype(str), TABLE.index < 3
+    np.testing.assert_array_equal(
+        encoded(TABLE.assign(sold=text.mask(is_open, "9999-12-31"))),
+        encoded(TABLE.assign(sold=text.mask(is_open))),
+    )
+
+
+def test_a_time_of_day_is_its_hours_and_their_phase():
+    encoder = TableEncoder.of(pd.DataFrame({"at": ["06:00", "18:00"]}))
+    x = encoder.transform(pd.DataFrame({"at": ["6:00 PM", "00:00:00"]}))
+    np.testing.assert_allclose(x, [[1, -2, 0], [-2, 0, 2]], atol=1e-6)
+    with pytest.raises(ValueError, match="'25:00', which is not a time of day"):
+        encoder.transform(pd.DataFrame({"at": ["25:00"]}))
+
+
+def test_numbers_that_only_label_are_no_amounts():
+    rows = np.arange(60)
+    codes = {
+        "store_id": rows % 3,
+        "district": np.array(["01234", "90210", "10001"])[rows % 3],
+        "week number": rows % 3,
+        "Invoice No.": [f"C{row}" if row == 7 else str(row) for row in rows],
+        "phone": [f"+1 555 01{row:02}" for row in rows],
+        "ticket": [f"A/{row}" if row % 4 == 0 else str(row) for row in rows],
+    }
+    encoder = TableEncoder.of(pd.DataFrame(codes))
+    assert [column.kind for column in encoder.columns] == ["category", "category", "number"]
+    assert list(encoder.left_out) == ["Invoice No.", "phone", "ticket"]
+
+
+def test_measurements_with_a_frequent_word_are_no_identifier():
+    with pytest.raises(ValueError, match=r"has '<0\.5' \(19 more"):
+        TableEncoder.of(pd.DataFrame({"lead": ["<0.5"] * 20 + list(map(str, range(40)))}))
 
 
 def test_dates_in_two_orders_are_refused():

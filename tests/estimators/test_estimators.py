@@ -67,11 +67,23 @@ def test_a_raw_table_gives_the_true_mean_and_honest_intervals(regressor):
     assert regressor.encoder_.left_out == {"listing": "an identifier"}
 
 
-def test_an_unknown_category_counts_as_average_with_a_note(regressor, table, caplog):
+def test_an_unknown_category_lies_among_the_known_with_a_note(regressor, table, caplog):
     rows = table.iloc[[0] * 4].assign(town=["Cedar", "Elm", "Birch", " birch"])
     cedar, elm, birch, again = regressor.predict(rows)
     assert cedar < elm < birch == pytest.approx(again)
     assert "in 1 row: 'Elm'" in caplog.text
+
+
+@pytest.mark.parametrize(("column", "cell"), [("town", "Elm"), ("area", np.nan), ("sold", None)])
+def test_intervals_widen_by_what_an_unknown_cell_could_change(column, cell, regressor):
+    new = houses(1000, seed=1)[0]
+    hidden = new.assign(**{column: new[column].astype(object).mask(new.index < 900, cell)})
+    mean, std = regressor.predict(hidden, return_std=True)
+    errors = ((new["price"] - mean) / std)[:900]
+    # The sd of a column is known to 4% from 300 rows. With its average, this would be over 3.
+    assert errors.std() == pytest.approx(1, abs=0.15)
+    np.testing.assert_allclose(mean[900:], regressor.predict(new[900:]))
+    np.testing.assert_allclose(mean[:1], regressor.predict(hidden[:1]))
 
 
 def test_the_distribution_and_the_reports_are_in_the_users_terms(regressor, table):
