@@ -92,7 +92,7 @@ def laplace(
         if tune == "marglik" and found.evidence.distance == 0:
             tune = None  # The evidence would shrink a prior that is centred on the fit to a point.
         adjust, errors = adjust and tune == "marglik", None
-        if adjust and bnn.likelihood.is_quadratic and not run.batches.rows.weighted:
+        if adjust and bnn.likelihood.is_quadratic:
             errors = errors_on_new_rows(net, run.batches, found.sites)
         adjust = errors is not None or (adjust and bnn.likelihood.task == "classification")
         if held_out is not None:

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.batches import Minibatches
-from bnnkit.data.inputs import Nodes
+from bnnkit.data.inputs import Nodes, named_inputs
+from bnnkit.data.weights import packed
 from bnnkit.laplace.linearisation import CentredNet, Linearisation
 from bnnkit.laplace.planning import make_plan
 from bnnkit.laplace.taps import Jacobian
+from bnnkit.storage.fingerprint import checksum
 
 MOST_ROWS = 3000  # for one target. The work grows with their cube.
 _MOST_TARGETS = 16
@@ -36,27 +38,48 @@ def errors_on_new_rows(net: CentredNet, batches: Minibatches, sites: list[Tensor
     bnn, rows = net.bnn, len(batches.rows)
     shapes = [site.shape for site in bnn.net_sites.values()]
     x, first = next(batches.in_order())
+    first = first[..., 0] if batches.rows.weighted else first
     columns = first[0].numel()
     is_small = columns <= _MOST_TARGETS and columns * rows**3 <= MOST_ROWS**3 and first.ndim <= 2
-    can_overfit = sum(len(shape) > 1 for shape in shapes) > 1
-    can_overfit &= _ROWS_PER_WEIGHT * sum(shape.numel() for shape in shapes) > rows
-    if isinstance(x, Nodes) or not (is_small and can_overfit and rows >= _FEWEST_ROWS):
+    if isinstance(x, Nodes) or not is_small or sum(len(shape) > 1 for shape in shapes) < 2:
+        return None
+    y, weights = _distinct_targets(batches)
+    fewest = int(weights.count_nonzero(0).min())
+    if not _FEWEST_ROWS <= fewest < _ROWS_PER_WEIGHT * sum(shape.numel() for shape in shapes):
         return None
     if (found := _linearised(net, batches)) is None:
         return None
-    outputs, y, factors = found
-    mean = bnn.likelihood.moments(outputs, *sites)[0]
+    outputs, factors = found
     # The kernel counts only up to a factor, so the targets may stay in their units.
-    y, mean = y.double().view(rows, columns), mean.view(rows, columns)
-    each = [_errors(_kernel(factors, c), y[:, c], mean[:, c]) for c in range(columns)]
+    mean = bnn.likelihood.moments(outputs, *sites)[0].view(rows, columns)
+    each = [
+        _errors(_kernel(factors, c), y[:, c], mean[:, c], weights[:, c]) for c in range(columns)
+    ]
     errors = Errors(*torch.stack(each, 1))
     return errors if all(((part > 0) & (part < math.inf)).all() for part in errors) else None
 
 
-def _linearised(
-    net: CentredNet, batches: Minibatches
-) -> tuple[Tensor, Tensor, list[Jacobian]] | None:
-    """The outputs, the targets and the Jacobians by all weights, unless those are too large."""
+def _distinct_targets(batches: Minibatches) -> tuple[Tensor, Tensor]:
+    """The targets and their weights, as [rows, columns].
+
+    A row's first copy takes the weight of the others, which would give it away when it is left out.
+    """
+    keys, targets = [], []
+    for x, y in batches.in_order():
+        parts = zip(*(tensor.cpu() for tensor in named_inputs(x).values()), strict=True)
+        keys += map(checksum, parts)
+        targets.append(y if batches.rows.weighted else packed(y, torch.ones_like(y)))
+    y, weights = torch.cat(targets).double().view(len(keys), -1, 2).unbind(-1)
+    merged = torch.zeros_like(weights)
+    for column, values in enumerate(y.T.tolist()):
+        seen: dict[tuple[str, float], int] = {}
+        firsts = [seen.setdefault(key, at) for at, key in enumerate(zip(keys, values, strict=True))]
+        merged[:, column].index_add_(0, torch.tensor(firsts, device=y.device), weights[:, column])
+    return y, merged
+
+
+def _linearised(net: CentredNet, batches: Minibatches) -> tuple[Tensor, list[Jacobian]] | None:
+    """The outputs and the Jacobians by all weights, unless those are too large."""
     pieces = []
     try:
         linear = Linearisation(net, make_plan(net, batches.rows, "diag", "all"))
@@ -65,15 +88,15 @@ def _linearised(
             own = [Jacobian.of_dense(j.dense()) if j.is_shared else j for j in own]
             if sum(j.footprint() for j in own) * len(batches.rows) > _MOST_NUMBERS * len(y):
                 return None
-            pieces.append((local.outputs, y, own))
+            pieces.append((local.outputs, own))
     except ValueError:  # Laplace over all weights would be refused.
         return None
-    outputs, targets, jacobians = zip(*pieces, strict=True)
+    outputs, jacobians = zip(*pieces, strict=True)
     joined = [
         Jacobian(torch.cat([j.grads for j in site], 1), torch.cat([j.inputs for j in site]))
         for site in zip(*jacobians, strict=True)
     ]
-    return torch.cat(outputs).double(), torch.cat(targets), joined
+    return torch.cat(outputs).double(), joined
 
 
 def _kernel(jacobians: list[Jacobian], column: int) -> Tensor:
@@ -86,7 +109,7 @@ def _kernel(jacobians: list[Jacobian], column: int) -> Tensor:
     return total
 
 
-def _errors(kernel: Tensor, y: Tensor, fitted: Tensor) -> Tensor:
+def _errors(kernel: Tensor, y: Tensor, fitted: Tensor, weights: Tensor) -> Tensor:
     """The total is the geometric mean of two estimates, which err on opposite sides.
 
     One is the leave-one-out error of the process with the most evidence, plus the net's distance
@@ -94,13 +117,17 @@ def _errors(kernel: Tensor, y: Tensor, fitted: Tensor) -> Tensor:
     cross-validation of the process that fits as closely as the net does. It is high, as such a
     process swings more between the rows than a trained net.
     """
-    values, vectors = torch.linalg.eigh(kernel.nan_to_num())
+    kept = weights > 0
+    root = (weights[kept] / weights[kept].mean()).sqrt()  # Scaled by it, all rows count alike.
+    centred = root * (y - (weights * y).sum() / weights.sum())[kept]
+    residuals = root * (y - fitted)[kept]
+    values, vectors = torch.linalg.eigh(kernel[kept][:, kept].nan_to_num() * root.outer(root))
     values = (values / values.mean()).clamp(min=0)
     ridges = torch.logspace(-6, 3, 91).to(values).unsqueeze(1)
     left = ridges / (values + ridges)  # the share of each direction that stays in the residuals
-    along, residuals = vectors.T @ (y - y.mean()), y - fitted
+    along = vectors.T @ centred
     noises = (along.square() * left).mean(1)
-    best = (len(y) * noises.log() - left.log().sum(1)).argmin()
+    best = (len(root) * noises.log() - left.log().sum(1)).argmin()
     own = vectors @ (along * left[best])
     distance = (own - residuals).square().mean()
     low = (own / (vectors.square() @ left[best])).square().mean() + distance

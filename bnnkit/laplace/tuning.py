@@ -134,18 +134,21 @@ def matching(linear: Linearisation, found: Survey, batches: Minibatches, errors:
     share = errors.total - (errors.noise if is_inferred else errors.noise.minimum(assumed))
     precisions = [found.evidence.best()[0] * step for step in _REGRESSION_GRID]
 
-    def on_new_rows(outputs: Tensor, spread: Spread) -> Tensor:
+    def on_new_rows(outputs: Tensor, spread: Spread, weights: Tensor) -> Tensor:
         _, sd, noise = links.exact_moments(likelihood, outputs, spread.marginal(), found.sites)
         variance = sd.square()
         if plan.structure == "full" or (plan.structure == "kron" and plan.is_head):
             # An exact curvature is surer of the very rows that it was summed over.
-            variance = variance / (1 - variance / noise.square()).clamp(min=1e-3)
-        return factor * variance.view(len(outputs), -1).sum(0) / len(probes.rows)
+            leverage = weights.clamp(max=1) * variance / noise.square()
+            variance = variance / (1 - leverage).clamp(min=1e-3)
+        return factor * (weights * variance).view(len(outputs), -1).sum(0) / counts
 
+    counts = probes.y[..., 1].double().view(len(probes.rows), -1).sum(0).clamp(min=1e-300)
     variances = errors.total.new_zeros(())
-    for local, _ in linear.pieces(batches.rows.read(probes.rows.split(batches.batch_size))):
+    for local, y in linear.pieces(batches.rows.read(probes.rows.split(batches.batch_size))):
         spread, outputs = spread_of(local, found.blocks, plan), local.outputs.double()
-        each = [on_new_rows(outputs, spread(precision * factor)) for precision in precisions]
+        _, weights = unpacked(linear.net.bnn, y, outputs)
+        each = [on_new_rows(outputs, spread(p * factor), weights) for p in precisions]
         variances = variances + torch.stack(each)
     too_wide = (variances / share.maximum(errors.total / 100)).mean(1) > 1
     best = min(int(too_wide.sum()), len(precisions) - 1)

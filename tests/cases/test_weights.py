@@ -45,9 +45,14 @@ def test_a_weight_counts_as_that_many_rows(fit, kind):
     bnn, x, y = problem(kind)
     weighted = (torch.cat([x, x[:1]]), torch.cat([y, y[:1]]), torch.cat([COUNTS, COUNTS[1:2]]))
     first, second = (fit(bnn, data, batch_size=None) for data in (weighted, repeated(x, y)))
-    torch.testing.assert_close(
-        predicted(first, x).draws, predicted(second, x).draws, rtol=1e-4, atol=1e-5
-    )
+
+    def outcome(posterior):
+        if fit in STEPPERS.values():
+            return predicted(posterior, x).draws
+        # Laplace draws in an eigenbasis, which is arbitrary where eigenvalues are equal.
+        return posterior.output_moments(x), bk.evaluate(predicted(posterior, x), y)["nll"]
+
+    torch.testing.assert_close(outcome(first), outcome(second), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["classes", "labels", "values", "scales", "counts"])

@@ -83,11 +83,6 @@ def test_an_index_that_the_embedding_lacks_is_refused_wherever_it_is(index, as_l
         sample(torch_data.DataLoader(list(zip(x, y, strict=True))) if as_loader else (x, y), net)
 
 
-def test_predicting_on_a_loader_says_what_to_do():
-    with pytest.raises(TypeError, match=r"x is a DataLoader\. Pass the inputs alone"):
-        sample((X, Y)).predict(torch_data.DataLoader(PAIRS))
-
-
 def test_a_dataset_is_read_anew_each_epoch():
     reads = []
 

@@ -80,6 +80,24 @@ def test_intervals_hold_for_a_net_that_overfits(overfitted, options):
     assert ((coverage(adjust=False) - 0.9).abs() > 0.06).any()
 
 
+@pytest.mark.parametrize("subset", ["all", "last_layer"])
+def test_intervals_hold_with_weights_and_missing_targets_as_with_repeated_rows(subset):
+    (x, y), (new_x, new_y) = table(250, 0), table(4000, 1)
+    y[:50, 0], counts = torch.nan, torch.randint(3, (250,))
+    likelihood = bk.likelihoods.Gaussian(standardize=y, missing="skip")
+    bnn = bk.lift(bk.nets.fcnn(5, 2, width=50, depth=2), likelihood=likelihood)
+    at = bk.train(bnn, (x, y, counts), seed=0, progress=False)
+
+    def interval(*data):
+        found = bk.guides.laplace(bnn, data, at=at, subset=subset, progress=False)
+        return found.predict(new_x, draws=2).interval(0.9)
+
+    low, high = interval(x, y, counts)
+    assert (((low < new_y) & (new_y < high)).float().mean(0) - 0.9).abs().max() < 0.06
+    repeated = interval(x.repeat_interleave(counts, 0), y.repeat_interleave(counts, 0))
+    torch.testing.assert_close(repeated[1] - repeated[0], high - low, rtol=1e-3, atol=0)
+
+
 def test_the_kernel_is_that_of_the_whitened_jacobian(overfitted, monkeypatch):
     (x, y), at = overfitted
     kernels, errors = [], leave_one_out._errors
