@@ -24,7 +24,10 @@ class ByHand(nn.Module):
 
     def forward(self, x):
         hidden = torch.baddbmm(self.b1, x.expand(DRAWS, -1, -1), self.w1).relu()
-        means = torch.baddbmm(self.b2, hidden, self.w2) * self.scale + self.centre
+        return torch.baddbmm(self.b2, hidden, self.w2) * self.scale + self.centre
+
+    def moments(self, x):
+        means = self(x)
         return means.mean(0), (means.var(0, correction=0) + self.noise.square().mean()).sqrt()
 
 
@@ -47,13 +50,16 @@ def main():
         prediction = samples.predict(x)
         return prediction.mean, prediction.std
 
-    ways = {
-        "by hand": ByHand(samples.to_pyro(), y),
-        "predictor.moments(x)": lambda x: predictor.moments(x),
-        "predict(x)": predict,
-    }
-    for function in ways.values():
-        torch.testing.assert_close(function(x), predict(x))
+    by_hand = ByHand(samples.to_pyro(), y)
+    compare({"draws by hand": by_hand, "predictor(x)": predictor}, x)
+    moments = {"predictor.moments(x)": lambda x: predictor.moments(x), "predict(x)": predict}
+    compare({"moments by hand": by_hand.moments, **moments}, x)
+
+
+def compare(ways, x):
+    first, *others = (function(x) for function in ways.values())
+    for result in others:
+        torch.testing.assert_close(result, first)
     rounds = [[milliseconds(function, x) for function in ways.values()] for _ in range(ROUNDS)]
     times = [statistics.median(column) for column in zip(*rounds, strict=True)]
     for name, taken in zip(ways, times, strict=True):

@@ -40,6 +40,11 @@ class BNNClassifier(ClassifierMixin, TableEstimator):
         """Probabilities as [rows, classes], in the order of `classes_`."""
         return torch.cat([prediction.probs for prediction in self._predictions(X)]).numpy()
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy on the rows that have a target."""
+        frame, target, weights = self._usable_rows(X, y, sample_weight)
+        return super().score(frame, target.astype(object).infer_objects(), weights)
+
     def _learn_targets(self, target: pd.Series) -> tuple[Tensor, np.ndarray]:
         labels = np.asarray(target.astype(object).infer_objects())  # plain, if it was nullable
         if labels.dtype.kind == "f" and not np.isfinite(labels).all():

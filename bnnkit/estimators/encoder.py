@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -197,6 +197,8 @@ def as_frame(table: Any) -> tuple[pd.DataFrame, bool]:
     """A DataFrame whose columns have distinct texts as names, and whether the user gave those."""
     if hasattr(table, "to_pandas"):  # polars or Arrow
         table = table.to_pandas()
+    if isinstance(table, list) and table and isinstance(table[0], Mapping):  # as JSON gives rows
+        table = pd.DataFrame(table)
     if not isinstance(table, pd.DataFrame):
         array = check_array(table, dtype=None, ensure_all_finite=False)
         table = pd.DataFrame(array, copy=False)

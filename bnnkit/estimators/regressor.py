@@ -58,6 +58,11 @@ class BNNRegressor(RegressorMixin, TableEstimator):
         frame = pd.concat(parts, ignore_index=True)
         return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² on the rows that have a target."""
+        frame, target, weights = self._usable_rows(X, y, sample_weight)
+        return super().score(frame, self._scored_targets(target), weights)
+
     def _missing_targets(self, target: pd.Series) -> np.ndarray:
         return np.isnan(self._scored_targets(target))
 

@@ -49,6 +49,7 @@ class DenseStack(nn.Module):
                 self.layers.append(_Dense(weight, bias, self.count))
             elif type(layer) in _ELEMENTWISE:
                 self.layers.append(copy_of(layer))
+        self.inputs = next(layer for layer in layers if type(layer) is nn.Linear).in_features
         self.width = max(max(t.shape[1:]) for t in self.buffers())
 
     @staticmethod
@@ -70,8 +71,10 @@ class DenseStack(nn.Module):
         if x.ndim < 2:
             raise ValueError(f"x has shape {tuple(x.shape)}. Give [rows, features], even for one.")
         x = x.flatten(1) if self.flattens else x
+        if x.shape[-1] != self.inputs:
+            raise ValueError(f"x has {x.shape[-1]} features, and the net takes {self.inputs}.")
         rows, most = x.flatten(0, -2), max(1, _PIECE_ACTIVATIONS // (self.count * self.width))
-        if torch.compiler.is_compiling() or len(rows) <= most:
+        if torch.compiler.is_compiling() or rows.shape[0] <= most:
             outputs = self._run(rows)
         else:
             outputs = torch.cat([self._run(piece) for piece in rows.split(most)], 1)
@@ -95,7 +98,10 @@ class _Dense(nn.Module):
             self.register_buffer(name, tensor.detach().expand(count, -1, -1).contiguous())
 
     def forward(self, values: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias.to(values.dtype), values, self.weight.to(values.dtype))
+        bias, weight = self.bias, self.weight
+        if values.dtype != weight.dtype:
+            bias, weight = bias.to(values.dtype), weight.to(values.dtype)
+        return torch.baddbmm(bias, values, weight)
 
 
 class AnyNet(nn.Module):

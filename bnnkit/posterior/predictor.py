@@ -1,6 +1,7 @@
 """A posterior as a plain module, to differentiate, serve and export."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from bnnkit.data.inputs import Inputs, as_inputs, map_inputs, named_inputs
 from bnnkit.likelihoods.base import Likelihood
+from bnnkit.likelihoods.regression import Regression
 from bnnkit.memory import require_memory
 from bnnkit.metrics.probabilities import entropy_of
 from bnnkit.model.bnn import BNN
@@ -50,22 +52,17 @@ class Predictor(nn.Module):
         """[draws, rows, ...]: class probabilities, or means in the units of y."""
         if self.likelihood.task == "classification":
             return self.log_probs(x).exp()
-        return self.with_noise(x)[0]
+        return self._laws(x)[0]
 
-    @property
+    @cached_property
     def moments(self) -> nn.Module:
         """x to (mean, sd with the noise), or (probabilities, entropy). It exports too."""
         return _Moments(self)
 
     def with_noise(self, x: Any) -> tuple[Tensor, Tensor]:
         """For real values: each draw's means and noise sds, as [draws, rows, ...]."""
-        outputs = self._outputs(x, "regression")
-        leading, flat = outputs.shape[:2], outputs.flatten(0, 1)
-        shape = (self.draws, *self.likelihood.target_shape(outputs.shape[1:]))
-        column = (self.draws, *[1] * (len(shape) - 2), -1)
-        sites = [site.view(column).expand(shape).flatten(0, 1) for site in self.sites().values()]
-        mean, noise = self.likelihood.moments(flat, *sites)
-        return mean.unflatten(0, leading), noise.expand_as(mean).unflatten(0, leading)
+        mean, noise = self._laws(x)
+        return mean, noise.expand_as(mean)
 
     def log_probs(self, x: Any) -> Tensor:
         """For classes: each draw's log-probabilities, as [draws, rows, ..., classes]."""
@@ -74,6 +71,19 @@ class Predictor(nn.Module):
 
     def __repr__(self) -> str:
         return f"Predictor(draws={self.draws}, likelihood={self.likelihood})"
+
+    def _laws(self, x: Any) -> tuple[Tensor, Tensor]:
+        """The means, and sds that broadcast to them."""
+        outputs, likelihood = self._outputs(x, "regression"), self.likelihood
+        shape = (self.draws, *likelihood.target_shape(outputs.shape[1:]))
+        column = (self.draws, *[1] * (len(shape) - 2), -1)
+        sites = [site.view(column) for site in self.sites.forward().values()]
+        if isinstance(likelihood, Regression):  # Any other law may need its rows first.
+            return likelihood.moments(outputs, *sites)
+        sites = [site.expand(shape).flatten(0, 1) for site in sites]
+        mean, noise = likelihood.moments(outputs.flatten(0, 1), *sites)
+        leading = outputs.shape[:2]
+        return mean.unflatten(0, leading), noise.expand_as(mean).unflatten(0, leading)
 
     def _outputs(self, x: Any, task: str) -> Tensor:
         if self.likelihood.task != task:
@@ -87,7 +97,7 @@ class Predictor(nn.Module):
 
     def _converted(self, tensor: Tensor) -> Tensor:
         is_feature = self._takes_only_floats or tensor.is_floating_point()
-        return tensor.to(self.like.device, self.like.dtype if is_feature else tensor.dtype)
+        return tensor.to(self.like) if is_feature else tensor.to(self.like.device)
 
 
 class _Moments(nn.Module):
@@ -97,11 +107,12 @@ class _Moments(nn.Module):
         self.training = False
 
     def forward(self, x: Any) -> tuple[Tensor, Tensor]:
-        if self.predictor.likelihood.task == "classification":
-            probs = self.predictor(x).mean(0)
+        predictor = self.predictor
+        if predictor.likelihood.task == "classification":
+            probs = predictor(x).mean(0)
             # The floor keeps the gradient finite where a probability rounds to zero.
             return probs, entropy_of(probs.clamp(min=torch.finfo(probs.dtype).tiny).log())
-        means, noise = self.predictor.with_noise(x)
+        means, noise = predictor.with_noise(x)
         mean = means.mean(0)
         return mean, ((means - mean).square() + noise.square()).mean(0).sqrt()
 

@@ -91,6 +91,9 @@ def test_the_distribution_and_the_reports_are_in_the_users_terms(regressor, tabl
     frame = regressor.predict_distribution(rows).to_frame()
     assert frame.index.tolist() == [5, 3]
     np.testing.assert_allclose(frame["mean"], regressor.predict(rows))
+    np.testing.assert_allclose(frame["mean"], regressor.predict(rows.to_dict("records")))
+    gaps = table["price"].mask(table.index < 3)
+    assert regressor.score(table, gaps) == pytest.approx(regressor.score(table[3:], gaps[3:]))
     rmse = np.sqrt(np.mean((regressor.predict(table) - table["price"]) ** 2))
     assert regressor.report_.metrics["rmse"] == pytest.approx(rmse, rel=1e-4)
 
@@ -163,6 +166,7 @@ def test_rows_with_no_target_are_left_out_and_counted(table, caplog):
     model = bk.BNNClassifier(net=nn.Linear, options=TINY).fit(table[["area"]], y)
     assert model.classes_.tolist() == ["Ash", "Birch", "Cedar"]
     assert "target: 3 rows" in caplog.text
+    assert model.score(table, y) == np.mean(model.predict(table[3:]) == table["town"][3:])
 
 
 def test_the_method_gets_what_is_left_of_max_time(table):

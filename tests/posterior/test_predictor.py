@@ -92,17 +92,23 @@ def test_it_is_a_plain_module(name, monkeypatch):
     frame = pd.DataFrame(x.numpy(), columns=list("abcd"))
     samples = drawn(net, bk.likelihoods.Categorical(), frame, y)
     predictor, other = samples.predictor(3, seed=0), samples.predictor(3, seed=1)
-    expected = predictor(x)
+    expected, moments = predictor(x), predictor.moments(x)
     assert not torch.equal(other(x), expected)
     other.load_state_dict(predictor.state_dict())
     for twin in (other, copy.deepcopy(predictor), pickle.loads(pickle.dumps(predictor))):
         assert torch.equal(twin(x), expected)
+        torch.testing.assert_close(twin.moments(x), moments, rtol=0, atol=0)
     assert torch.equal(predictor(frame[list("dcba")]), expected)
     monkeypatch.setattr(batched_nets, "_PIECE_ACTIVATIONS", 50)
     monkeypatch.setattr(batched_nets, "_BLOCK_INPUTS", 100)
     torch.testing.assert_close(predictor(x), expected)
     assert predictor.double()(x).dtype == torch.float64
     assert samples.predict(x).draws.dtype == torch.float32
+
+
+def test_rows_of_another_width_are_named():
+    with pytest.raises(ValueError, match="x has 3 features, and the net takes 4"):
+        drawn(dense(), GAUSSIAN, X, Y).predictor()(X[:, :3])
 
 
 @pytest.mark.parametrize("name", ["sgmcmc", "full Laplace", "dropout"])
