@@ -37,10 +37,13 @@ def with_causes(found: Diagnostics, dynamics: Dynamics | None, has_lr: bool = Tr
     # These only explain a failure: a short step, for one, is slow but not wrong.
     if any(finding.status == Status.FAILED for finding in found.findings):
         short_step += _short_step(dynamics)
-        own += [*short_step, *_poor_chain(found.mixing)]
-        if dynamics is not None and all(finding.status != Status.FAILED for finding in own):
+        own += short_step
+        poor_chain = list(_poor_chain(found.mixing))
+        is_open = all(finding.status != Status.FAILED for finding in own)
+        # Chains that seldom renew their momenta each keep their energy, and so look like modes.
+        if dynamics and is_open and (not poor_chain or dynamics.renewals < _FEWEST_RENEWALS):
             wrong_noise += _wrong_noise(dynamics, found.temperatures, gravity)
-    own += wrong_noise
+        own += wrong_noise + poor_chain
     causes = [finding for finding in own if finding.status != Status.PASSED]
     passed = [finding for finding in own if finding.status == Status.PASSED]
     findings = [*causes, *found.findings, *passed]

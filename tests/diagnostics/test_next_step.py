@@ -87,6 +87,7 @@ def test_chains_that_have_not_left_a_shared_start_never_pass(seed):
     net = nn.Linear(2, 1, bias=False)
     net.weight.data = torch.tensor([[1e-6, -0.2]])
     bnn = bk.lift(net, bk.priors.Gaussian(1.0), bk.likelihoods.Gaussian(std=1.0))
-    samples = sample(bnn, (x, y), init="net", mass=1.0, seed=seed)
+    with pytest.warns(UserWarning, match="The inputs are not scaled"):
+        samples = sample(bnn, (x, y), init="net", mass=1.0, seed=seed)
     assert samples.weights["weight"][..., 1].mean() == pytest.approx(-0.2, abs=0.01)
     assert any("not left their shared start" in r for r in diagnose(samples, (x, y)).reasons)

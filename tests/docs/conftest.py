@@ -81,6 +81,12 @@ def _regression():
     }
 
 
+def _table():
+    size = torch.linspace(-1, 1, 40)
+    frame = pd.DataFrame({"size": size, "kind": ["flat", "house"] * 20})
+    return {"frame": frame, "target": pd.Series(size + 0.3 * torch.randn(40))}
+
+
 @pytest.fixture(scope="session")
 def _scenes():
     with pytest.MonkeyPatch.context() as patch:
@@ -98,7 +104,7 @@ def scene(_scenes, monkeypatch, tmp_path):
 
     def names(task="classification"):
         own = _scenes[task]
-        return modules | own | {"net": copy.deepcopy(own["net"])}
+        return modules | _table() | own | {"net": copy.deepcopy(own["net"])}
 
     yield names
     plt.close("all")

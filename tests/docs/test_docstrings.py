@@ -4,16 +4,19 @@ import inspect
 import pkgutil
 
 import pytest
+import torch
 
 import bnnkit as bk
 
 REGRESSIONS = (
     "bands",
-    "plots.coverage",
+    "plots.regression.coverage",
+    "botorch_model",
     "residuals",
     "predicted_vs_observed",
     "regression.Gaussian",
 )
+NEED_ARGUMENTS = {"Custom", "Hierarchical", "Likelihood", "Prior"}
 
 
 def public():
@@ -73,8 +76,12 @@ def test_every_result_says_what_it_is(scene):
         bk.schedules.Constant(10),
         bk.schedules.Cyclical(2, 10),
         bk.priors.Hierarchical(bk.priors.Gaussian()),
-        *(getattr(bk.priors, name)() for name in ("Gaussian", "Laplace", "StudentT", "Matern")),
-        *(getattr(bk.likelihoods, name)() for name in bk.likelihoods.__all__),
+        *(getattr(bk.priors, name)() for name in set(bk.priors.__all__) - NEED_ARGUMENTS),
+        bk.calibration.conformal(names["prediction"], names["y_test"]),
+        bk.likelihoods.Custom(lambda outputs: torch.distributions.Normal(outputs, 1.0)),
+        *(getattr(bk.likelihoods, n)() for n in set(bk.likelihoods.__all__) - NEED_ARGUMENTS),
+        bk.BNNRegressor(),
+        bk.BNNClassifier(),
     ]
     kinds = [
         kind for _, kind in public() if inspect.isclass(kind) and kind is not bk.DivergenceError
