@@ -58,6 +58,8 @@ class Scaling:
 class Regression(BuiltIn):
     """Real values, which the net may predict as z-scores. The noise is normal by default."""
 
+    moments_broadcast = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.standardize is not None and not isinstance(self.standardize, Scaling):

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from bnnkit.data.inputs import Inputs, as_inputs, map_inputs, named_inputs
 from bnnkit.likelihoods.base import Likelihood
-from bnnkit.likelihoods.regression import Regression
 from bnnkit.memory import require_memory
 from bnnkit.metrics.probabilities import entropy_of
 from bnnkit.model.bnn import BNN
@@ -78,7 +77,7 @@ class Predictor(nn.Module):
         shape = (self.draws, *likelihood.target_shape(outputs.shape[1:]))
         column = (self.draws, *[1] * (len(shape) - 2), -1)
         sites = [site.view(column) for site in self.sites.forward().values()]
-        if isinstance(likelihood, Regression):  # Any other law may need its rows first.
+        if likelihood.moments_broadcast:
             return likelihood.moments(outputs, *sites)
         sites = [site.expand(shape).flatten(0, 1) for site in sites]
         mean, noise = likelihood.moments(outputs.flatten(0, 1), *sites)
