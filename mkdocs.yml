@@ -46,6 +46,7 @@ validation:
 nav:
   - Start: README.md
   - Notebooks: notebooks/README.md
+  - Your own table: docs/tables.md
   - Coming from another library: docs/coming-from.md
   - Models:
       - docs/models.md
@@ -64,6 +65,8 @@ nav:
       - docs/diagnostics.md
       - docs/predictions.md
       - docs/calibration.md
+      - docs/deployment.md
+      - docs/acquisition.md
   - Experiments:
       - docs/weight-statistics.md
       - docs/experiments.md
