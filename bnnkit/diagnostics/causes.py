@@ -18,6 +18,7 @@ _STUCK_ACCEPTANCE = 0.01
 _FAR_TOO_SHORT = 30  # times below the tuned lr
 _FEWEST_RENEWALS = 2.0  # of the momentum between two draws, for a fault in it to fade
 _POOR_BY = 3.0  # sds of the other chains' log-likelihood
+_LEAST_GAP = 1.0  # nats
 _TUNE_LR = "leave lr out to have it tuned"
 _LONGER_CYCLES, _LARGER_BATCHES = "run more epochs per cycle", "use a larger batch_size"
 
@@ -104,7 +105,7 @@ def _poor_chain(mixing: Mixing) -> Iterator[Finding]:
     worst = int(values.mean(1).argmin())
     others = np.delete(values, worst, axis=0)
     gap, sd = others.mean() - values[worst].mean(), others.std()
-    if gap > _POOR_BY * sd > 0:
+    if gap > _POOR_BY * sd > 0 and gap > _LEAST_GAP:
         yield Finding(
             Status.FAILED,
             f"Chain {worst} (counting from 0) is in a poor mode: its log-likelihood lies "
