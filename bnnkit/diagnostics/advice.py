@@ -12,6 +12,7 @@ import torch
 
 from bnnkit.diagnostics.mixing import GLOBALS, MIN_DRAWS, Mixing, arviz_statistic
 from bnnkit.diagnostics.verdict import Cause, Diagnostics
+from bnnkit.posterior.mass import matrix_of
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
 from bnnkit.schedules import Cyclical
@@ -105,7 +106,7 @@ def _rounded(value: float) -> int:
     return math.ceil(float(f"{value:.2g}"))
 
 
-def _lr(samples: Samples, found: Diagnostics, schedule: Cyclical, is_hot: bool) -> dict[str, float]:
+def _lr(samples: Samples, found: Diagnostics, schedule: Cyclical, is_hot: bool) -> dict[str, Any]:
     """An lr below the tuned one, where that ran hot or had to be lowered before."""
     assert samples.origin is not None
     assert samples.schedule is not None
@@ -117,7 +118,9 @@ def _lr(samples: Samples, found: Diagnostics, schedule: Cyclical, is_hot: bool) 
     lr = settings["lr"] / (_COOLING if is_hot else 1)
     if settings["batch_size"] < settings["rows"] and isinstance(samples.schedule, Cyclical):
         lr *= min(1, samples.schedule.epochs / schedule.epochs)  # Less friction sheds less heat.
-    return {"lr": float(f"{lr:.2g}")}
+    # An lr alone would mean a mass per tensor.
+    matrix = {"mass": settings["mass"]} if matrix_of(settings.get("mass")) else {}
+    return {"lr": float(f"{lr:.2g}"), **matrix}
 
 
 _MODES = (

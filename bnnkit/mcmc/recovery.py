@@ -60,7 +60,7 @@ class Recovery:
         never return at the short step that the others come to need.
         """
         position = self._target.position
-        if not self._target.run.bnn.likelihood_sites:
+        if not self._target.run.bnn.likelihood_sites or self._sampler.frees_noise:
             return self._watched(block)
         start, values = position.clone(), self._watched(block)
         while block.steps[0].burning_in and self._leap(start).max() > _LEAP_IN_BLOCK:

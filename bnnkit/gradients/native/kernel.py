@@ -68,7 +68,7 @@ class Kernel:
         self.offsets = offsets = dict(zip(bnn.sites, starts, strict=False))
         self._layers = (_Layer * len(stack))()
         for place, layer in enumerate(stack):
-            outputs, inputs = bnn.sites[layer.weight].shape
+            outputs, inputs = layer.shape or bnn.sites[layer.weight].shape
             at = offsets[layer.weight], offsets[layer.bias] if layer.bias else -1
             activation = _ACTIVATIONS.index(layer.activation)
             self._layers[place] = _Layer(inputs, outputs, *at, activation, layer.slope)

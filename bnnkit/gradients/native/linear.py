@@ -53,10 +53,11 @@ class LinearSteps:
             raise DeclinedError("the kernel lacks this device, likelihood or prior")
         assert isinstance(rows, ArrayRows)
         assert isinstance(rows.x, Tensor)
-        weight = next(name for name, site in bnn.net_sites.items() if len(site.shape) == 2)
-        self._kernel = built_kernel(run, [Dense(weight, None)], position)
-        self._library, self._run, self._position = self._kernel.for_whole_steps(), run, position
         features = rows.x.shape[1]
+        shape = sum(site.size for site in bnn.net_sites.values()) // features, features
+        layer = Dense(next(iter(bnn.net_sites)), None, shape=shape)
+        self._kernel = built_kernel(run, [layer], position)
+        self._library, self._run, self._position = self._kernel.for_whole_steps(), run, position
         self._x = torch.nn.functional.pad(rows.x, (0, -features % _WIDEST_VECTOR)).contiguous()
         self._y = (rows.y.float() if rows.y.is_floating_point() else rows.y).contiguous()
         self._z_scores = rows.x.new_empty(0)

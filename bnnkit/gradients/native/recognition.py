@@ -29,6 +29,7 @@ class Dense:
     bias: str | None
     activation: str = "identity"
     slope: float = 0.0
+    shape: tuple[int, int] | None = None  # of the matrix, if it is not that of `weight`
 
 
 def dense_layers(run: Run, mode: Mode = "sample") -> list[Dense] | None:

@@ -27,6 +27,8 @@ class Curvature:
     def observe(self, w: Tensor, squares: Tensor) -> None:
         """`squares` are the mean squared deviations of z, which set the prior's precision."""
         model, state, w = self._model, self.state, w[:_MOST_POINTS]
+        if model.has_funnel:  # One noise is enough, as the matrix is scaled to each chain's own.
+            w, state.count = w[:1], 0
         each = [self._fisher(point) for point in w.split(1)]
         found = {name: torch.stack([one[name] for one in each]).mean(0) for name in each[0]}
         found |= {"own": own_derivatives(model, w)[1].mean(0).clamp(min=0), "squares": squares}
@@ -65,7 +67,9 @@ class Curvature:
         shares, basis = torch.linalg.eigh(total / total.trace().clamp(min=1e-300))
         eigenvalues = shares.clamp(min=0).outer(values.clamp(min=0))
         own = means["own"] + precision[model.size :]
-        return Kronecker(basis, directions, eigenvalues, by_input, own)
+        return Kronecker(
+            basis, directions, eigenvalues, by_input, own, means["centre"][model.size :]
+        )
 
     def _fisher(self, w: Tensor) -> dict[str, Tensor]:
         """Λ of each row or, for Kronecker factors, its trace and its sum over the rows."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.mcmc.integrator import Integrator, IntegratorState, Move
-from bnnkit.mcmc.linear.masses import DenseRoot, Matrix, from_tensors, to_tensors
+from bnnkit.mcmc.linear.masses import DenseRoot, Kronecker, Matrix, from_tensors, to_tensors
 from bnnkit.mcmc.linear.target import LinearTarget
 
 
@@ -46,9 +46,12 @@ class WhitenedIntegrator(Integrator):
         self.restored()
 
     def follow_scales(self) -> None:
-        """Call it whenever the latent scales have changed."""
+        """Call it whenever the latent scales, or the noise of a funnel, have changed."""
         self._factors = self._model.factors(self.position) if self._model.has_scales else None
         self._root = self.matrix.root(self._factors)
+        if self._model.has_funnel:
+            assert isinstance(self.matrix, Kronecker)
+            self._root = self.matrix.at_noise(self.position[:, self._model.entries[-1:]])
 
     def whiten(self, gradients: Tensor) -> Tensor:
         return self._replaced(gradients, self._root.transposed_times)

@@ -4,7 +4,7 @@ Each form gives a root R with R R' = M⁻¹. It acts on [chains, entries], in `L
 The field names are stored keys.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -70,19 +70,31 @@ class Kronecker:
     eigenvalues: Tensor  # of A ⊗ B, as [outputs, directions]
     precision: Tensor  # of the prior, for each input
     own: Tensor
+    centre: Tensor  # the likelihood's own sites where it was measured
 
     def root(self, factors: Tensor | None = None) -> "Kronecker":
         return self
 
+    def at_noise(self, log_noise: Tensor) -> "Kronecker":
+        """A root for each chain's `log_noise` [chains, 1], under which the noise stands still."""
+        eigenvalues = self.eigenvalues * (2 * (self.centre - log_noise)).exp().unsqueeze(2)
+        return replace(self, eigenvalues=eigenvalues, own=torch.full_like(self.own, torch.inf))
+
     def times(self, vectors: Tensor) -> Tensor:
         matrices, own = self._split(vectors)
-        matrices = self._shrunk(matrices) * self.precision.rsqrt()
+        matrices = self._scaled(matrices, self._shrinkage) * self.precision.rsqrt()
         return torch.cat([matrices.flatten(1), own * self.own.rsqrt()], dim=1)
 
     def transposed_times(self, vectors: Tensor) -> Tensor:
         matrices, own = self._split(vectors)
-        matrices = self._shrunk(matrices * self.precision.rsqrt())
+        matrices = self._scaled(matrices * self.precision.rsqrt(), self._shrinkage)
         return torch.cat([matrices.flatten(1), own * self.own.rsqrt()], dim=1)
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        """Undoes `times` in W, and leaves the rest as it is."""
+        matrices, own = self._split(vectors)
+        matrices = self._scaled(matrices * self.precision.sqrt(), (1 + self.eigenvalues).sqrt() - 1)
+        return torch.cat([matrices.flatten(1), own], dim=1)
 
     def log_determinant(self) -> Tensor:
         prior = len(self.output_basis) * self.precision.log().sum()
@@ -102,10 +114,10 @@ class Kronecker:
     def _shrinkage(self) -> Tensor:
         return (1 + self.eigenvalues).rsqrt() - 1
 
-    def _shrunk(self, matrices: Tensor) -> Tensor:
-        """Times (I + A ⊗ B)^-½."""
+    def _scaled(self, matrices: Tensor, change: Tensor) -> Tensor:
+        """Times 1 + `change` along each eigenvector of A ⊗ B."""
         along = self.output_basis.T @ (matrices @ self.input_basis)
-        return matrices + self.output_basis @ (along * self._shrinkage) @ self.input_basis.T
+        return matrices + self.output_basis @ (along * change) @ self.input_basis.T
 
     def _split(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         shape = len(self.output_basis), len(self.precision)

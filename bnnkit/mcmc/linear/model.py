@@ -31,6 +31,7 @@ class LinearModel:
         entries: The place of each entry of w in a sampler's position.
         output_shape: Of one row.
         is_dense: Whether the mass is a full matrix, and not Kronecker factors.
+        has_funnel: Whether the noise can fall to 0, so that the mass must follow it.
         dtype: Of the user's net.
     """
 
@@ -40,6 +41,7 @@ class LinearModel:
     entries: Tensor
     output_shape: torch.Size
     is_dense: bool
+    has_funnel: bool
     dtype: torch.dtype
 
     @property
@@ -71,7 +73,8 @@ class LinearModel:
             return None
         matrix = from_tensors({name: t.to(self.x.device) for name, t in tensors.items()})
         fits = len(matrix.diagonal()) == len(self.entries)
-        return matrix if fits and (isinstance(matrix, Dense) or not self.has_scales) else None
+        is_unsuited = self.has_funnel if isinstance(matrix, Dense) else self.has_scales
+        return matrix if fits and not is_unsuited else None
 
     def factors(self, position: Tensor) -> Tensor:
         """exp(Σ u) of each entry, so that w = loc + factors (z - loc)."""

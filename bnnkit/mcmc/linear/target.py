@@ -37,8 +37,10 @@ class LinearTarget(Target):
             return LinearSteps(run, model.entries, position, steps)
 
         def objective(sites: dict[str, Tensor], batch: Batch) -> Tensor:
+            x, y = batch
+            assert isinstance(x, Tensor)
             w = run.layout.flatten(sites).index_select(0, model.entries).unsqueeze(0)
-            return model.log_likelihood(w, Batch(*(t.unsqueeze(0) for t in batch)))[0]
+            return model.log_likelihood(w, Batch(x.unsqueeze(0), y.unsqueeze(0)))[0]
 
         def likelihood(weights: Tensor) -> Gradient | _Batched:
             if kernel is None and (run.compile is False or run.batches.per_epoch > 1):

@@ -17,6 +17,7 @@ from bnnkit.mcmc.adaptation.tuning import Tuner
 from bnnkit.mcmc.linear.curvature import Curvature
 from bnnkit.mcmc.linear.integrator import WhitenedIntegrator
 from bnnkit.mcmc.linear.masses import Dense, to_tensors
+from bnnkit.mcmc.linear.noise import move_noise
 from bnnkit.mcmc.linear.scales import CollapsedScaleUpdate
 from bnnkit.mcmc.linear.start import start_near_modes
 from bnnkit.mcmc.linear.target import LinearTarget
@@ -26,6 +27,8 @@ from bnnkit.posterior.mass import Mass
 
 STEPS_PER_SWEEP = 8  # between two updates of the latent scales, or else an epoch
 _WINDOWS = [10, 10, 20]
+_TRIAL_STEPS, _MOST_GAIN = 20, 0.5  # of a frictionless trajectory. Its gain is in units of T.
+_MOST_CUTS = 5
 _PEAK_STIFFNESS = 4.0  # of a peaked prior at its centre, over that which the mass allows for
 
 
@@ -46,6 +49,26 @@ class _WhitenedTuner(Tuner):
         sites = self._run.bnn.net_sites.values()
         return 1.0 if all(type(s.density) is priors.Gaussian for s in sites) else _PEAK_STIFFNESS
 
+    def step_size(self, decay: float, slack: float = 1.0) -> float:
+        """Classes that a plane all but separates give the density walls, which no mean curvature
+        shows. A step that is too long for them gains energy whenever a chain hits one.
+        """
+        h = super().step_size(decay, slack)
+        if self._is_noisy or self._run.bnn.likelihood.is_quadratic:
+            return h
+        # Leapfrog's error on a Gaussian swings by h² / 4 of each coordinate's energy.
+        swing = 3 * math.sqrt(self._run.layout.size) / 4
+        for _ in range(_MOST_CUTS):
+            with self._target.displaced():
+                self._integrator.redraw(self._temperature)
+                before, _ = self._energies()
+                self._integrator.advance([h] * _TRIAL_STEPS, self._temperature, 1.0)
+                gain = (self._energies()[0] - before).mean() / self._temperature
+            if gain < _MOST_GAIN + swing * min(1.0, h * h):
+                break
+            h /= 2
+        return h
+
     def _noise_squares(self, noise: Tensor) -> Tensor:
         return self._mean_squares(self._integrator.whiten(noise.clone()))
 
@@ -64,6 +87,7 @@ class LinearLangevin(Langevin):
         self.state = LinearState(**vars(self.state), curvature=curvature)
         self._update_scales = ScaleUpdate(target.run, target.temperature)
         self._move_scales = CollapsedScaleUpdate(target)
+        self.frees_noise = target.model.has_funnel
 
     def place(self) -> None:
         start_near_modes(self.target.model, self.target.position, self.target.temperature)
@@ -81,7 +105,7 @@ class LinearLangevin(Langevin):
         return list(_WINDOWS) if self.plan.lr is None else []
 
     def advance(self, block: Block) -> Tensor:
-        if not self._update_scales:
+        if not (self._update_scales or self.frees_noise):
             return super().advance(block)
         state, steps, values = self.state, block.steps, []
         interval = max(STEPS_PER_SWEEP, self.target.run.batches.per_epoch)
@@ -96,10 +120,12 @@ class LinearLangevin(Langevin):
 
     def _sweep(self) -> None:
         steps, target = self._steps, self.target
-        assert isinstance(steps.matrix, Dense)
         steps.close_step()
-        self._update_scales(target.position)
-        self._move_scales(steps.matrix)
+        if isinstance(steps.matrix, Dense):
+            self._update_scales(target.position)
+            self._move_scales(steps.matrix)
+        else:
+            move_noise(target, steps.matrix)
         steps.follow_scales()
 
     def _tune(self, decay: float, slack: float) -> None:
