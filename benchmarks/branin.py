@@ -16,6 +16,7 @@ from botorch.test_functions import Branin
 import bnnkit as bk
 
 GOAL, FIRST, MOST = 0.6, 8, 40
+NOISE, SCHEDULE = 0.01, bk.schedules.Cyclical(24, 800)  # The noise is in sds of y.
 BOX = torch.tensor([[-1.0, -1.0], [1.0, 1.0]], dtype=torch.float64)
 
 
@@ -30,8 +31,9 @@ def minimise(seed):
     y = branin(x)
     while len(x) < MOST and y.min() >= GOAL:
         net = bk.nets.fcnn(2, 1, width=20, activation="tanh")
-        bnn = bk.lift(net, bk.priors.Auto(), bk.likelihoods.Gaussian(standardize=-y))
-        samples = bk.sgmcmc(bnn, (x, -y), progress=False)
+        likelihood = bk.likelihoods.Gaussian(NOISE * y.std().item(), standardize=-y)
+        bnn = bk.lift(net, bk.priors.Auto(), likelihood)
+        samples = bk.sgmcmc(bnn, (x, -y), schedule=SCHEDULE, progress=False)
         score = qLogExpectedImprovement(bk.botorch_model(samples), best_f=(-y).max())
         new, _ = optimize_acqf(score, BOX, q=1, num_restarts=5, raw_samples=256)
         x, y = torch.cat([x, new]), torch.cat([y, branin(new)])

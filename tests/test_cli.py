@@ -26,6 +26,26 @@ def test_a_time_budget_is_passed_on_and_the_stop_is_named(tmp_path, capsys):
     assert "Stopped: max_time" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("flags", "prior", "sampler"),
+    [
+        ([], bk.priors.Auto(), None),
+        (["--gain", "2", "--sampler", "langevin"], bk.priors.Gaussian(gain=2.0), "langevin"),
+    ],
+    ids=["plain", "given"],
+)
+def test_the_prior_is_auto_unless_a_scale_is_given(flags, prior, sampler, tmp_path, monkeypatch):
+    calls = []
+
+    def sgmcmc(bnn, data, **options):
+        calls.append((next(iter(bnn.net_sites.values())).prior, options.get("sampler")))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(bk, "sgmcmc", sgmcmc)
+    main(["run", *flags, "--out", str(tmp_path)])
+    assert calls == [(prior, sampler)]
+
+
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "sgmcmc"])
 def test_every_method_writes_a_posterior_that_loads_as_printed(method, tmp_path, capsys):
     flags = ["--method", method, "--epochs", "24", "--calibrate", "temperature"]

@@ -16,7 +16,7 @@ sys.path.insert(0, {str(ROOT)!r})
 from tests.docs.small import shrink
 shrink(pytest.MonkeyPatch())
 """
-SMALL_PARAMETERS = "draws, steps = 5, 20"
+SMALL_PARAMETERS = "draws, steps, evaluations = 5, 20, 9"
 
 
 @each_notebook
