@@ -122,7 +122,7 @@ STUDIES = {
     "digits": (partial(until, "digits"), len(PRIORS)),
     "mnist": (partial(until, "mnist"), 1),
     "budget": (budget, len(BUDGETS)),
-    "slow": (slow, 40),
+    "slow": (slow, 100),
     **{f"reruns-{name}": (partial(rerun, name), 20) for name in ("linear", "yacht")},
 }
 
@@ -141,6 +141,8 @@ def main() -> None:
             path.write_text(json.dumps(run(case, options.max_time)))
     results = {int(path.stem): json.loads(path.read_text()) for path in folder.glob("*.json")}
     table = pd.DataFrame.from_dict(results, orient="index").sort_index()
+    if options.study == "slow":
+        print(f"{table['false'].sum()} of {len(table)} runs ended in a false verdict.")
     if options.study.startswith("reruns"):
         print(compare_with_reruns(table).round(2).to_string())
     print(table.round(3).to_string())

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import bnnkit as bk
+from benchmarks.convergence import slow
 from bnnkit.mcmc import looks
 from bnnkit.mcmc.recovery import Recovery
 from bnnkit.run import checkpoint, driver, progress
@@ -100,6 +101,13 @@ def test_until_ends_at_the_exact_posterior(fault):
     assert (samples.settings["rounds"] == 1) == ("lr" not in fault)  # More draws keep the old ones.
     assert "stopped: converged" in repr(samples)
     assert_exact(samples)
+
+
+def test_until_sees_one_slow_direction_that_r_hat_on_outputs_misses(monkeypatch):
+    found = slow(34, None)
+    assert (found["stopped"], found["false"]) == ("converged", False)
+    monkeypatch.setattr(looks, "_MOST_AUTOCORRELATION", 1.0)
+    assert slow(34, None)["false"]
 
 
 def test_until_goes_on_from_a_plain_checkpoint_and_through_ctrl_c(clock, tmp_path, monkeypatch):
