@@ -36,6 +36,7 @@ CALLS = [
     "laplace.predict(x, draws=10**9)",
     "laplace.predict(x.repeat(10**4, 1), draws=10**6)",
     "bk.prior_predictive(bnn, x, draws=10**9)",
+    "bk.prior_predictive(bnn, x.repeat(10**4, 1), draws=10**6)",
     "bk.metrics.ece([[0.5, 0.5]], [0], bins=10**12)",
     "bk.nets.fcnn(depth=10**9)",
     "bk.nets.fcnn(width=10**9)",

@@ -115,7 +115,8 @@ def test_every_released_name_takes_the_same_calls():
 def test_every_released_flag_keeps_its_default_and_its_choices():
     now = flags()
     for flag, (default, count, choices) in json.loads(SNAPSHOT.read_text())["flags"].items():
-        assert now[flag][:2] == [default, count], flag
+        # Without --prior, the command takes the prior that is recommended for its method.
+        assert now[flag][:2] == ["None" if flag == "run --prior" else default, count], flag
         assert now[flag][2] is None or set(choices) <= set(now[flag][2]), flag
 
 

@@ -158,11 +158,12 @@ class CellStore:
 
     def warn_of_other_weights(self, missing: Iterable[Identity]) -> None:
         """The usual reason for a script's not going on where it stopped."""
-        wanted = {key_of(identity | {"weights": ""}) for identity in missing}
+        wanted = {key_of(identity | {"weights": ""}): identity["weights"] for identity in missing}
         for path in self.folder.glob("*.json") if wanted else ():
             with suppress(ValueError, TypeError, KeyError, OSError):
                 identity = json.loads(path.read_bytes())["identity"]
-                if key_of(identity | {"weights": ""}) not in wanted:
+                weights = identity["weights"]  # A damaged cell is missing, yet has the same.
+                if wanted.get(key_of(identity | {"weights": ""}), weights) == weights:
                     continue
                 warn(
                     f"{self.folder} holds cells of this sweep for a net with other weights, which "

@@ -263,10 +263,14 @@ def collect(bnn: BNN, count: int, draws: Callable[[], Any], fix: str) -> dict[st
     return weights
 
 
-def room_for_outputs(draws: int, rows: int, one_row: Tensor) -> Tensor:
+def check_room_for_outputs(draws: int, rows: int, one_row: Tensor) -> None:
     what = f"The outputs of {draws:,} draws for {rows:,} rows"
     fix = "Predict fewer rows at a time, or pass fewer draws=."
     require_memory(draws * rows * one_row.nbytes, torch.device("cpu"), what, fix)
+
+
+def room_for_outputs(draws: int, rows: int, one_row: Tensor) -> Tensor:
+    check_room_for_outputs(draws, rows, one_row)
     return one_row.new_empty((draws, rows, *one_row.shape), device="cpu")
 
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from bnnkit.checks import check_count
-from bnnkit.data.inputs import Inputs, as_inputs, in_pieces, map_inputs
+from bnnkit.data.inputs import Inputs, as_inputs, count_rows, in_pieces, map_inputs
 from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.model.scales import apply_scales
+from bnnkit.posterior.base import check_room_for_outputs
 from bnnkit.posterior.over_draws import Draw, stacked
 from bnnkit.posterior.prediction import Prediction
 from bnnkit.posterior.samples import Samples
@@ -37,6 +38,7 @@ def prior_predictive(bnn: BNN, x: Any, *, draws: int = 100, seed: int | None = N
 
     with seeded(choose_seed(seed), bnn.device), torch.no_grad():
         outputs = bnn.network(bnn.net_weights(), next(pieces()))
+        check_room_for_outputs(count, count_rows(inputs), outputs[0])
         bnn = bnn.adapted(noise_columns=bnn.columns(outputs.shape))
         each = []
         for _ in range(count):

@@ -185,7 +185,7 @@ class Odd(nn.Module):
         return self.compute(self, x)
 
 
-@pytest.mark.filterwarnings("ignore:In eval mode")
+@pytest.mark.filterwarnings("ignore:In eval mode", "ignore:The net's outputs have no gradient")
 @pytest.mark.parametrize(
     ("compute", "likelihood", "shape"),
     [

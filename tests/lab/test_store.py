@@ -183,7 +183,9 @@ def test_a_cell_of_version_1_opens_and_is_written_the_same(tmp_path):
     assert (outcome.verdict, outcome.metrics["nll"]) == ("not assessed", record["metrics"]["nll"])
     assert math.isnan(outcome.r_hat)
     CellStore(tmp_path).write(record["identity"], record["labels"], outcome)
-    assert json.loads((tmp_path / path.name).read_text()) == record
+    written = json.loads((tmp_path / path.name).read_text())
+    assert written.keys() - record.keys() == {"release", "checksum"}
+    assert {key: written[key] for key in record} == record | {"format_version": 2}
 
 
 @pytest.mark.filterwarnings("ignore:.*looks untrained")

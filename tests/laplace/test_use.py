@@ -107,6 +107,7 @@ class HeadsFirst(nn.Module):
         return outputs
 
 
+@pytest.mark.filterwarnings("ignore:The net's outputs have no gradient with respect to 'aside")
 def test_the_last_layer_is_the_one_that_runs_last_before_each_output():
     data, likelihood = (torch.randn(9, 4), torch.randn(9)), bk.likelihoods.Heteroscedastic()
     posterior = fit(HeadsFirst(), data, likelihood=likelihood, subset="last_layer")

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import bnnkit as bk
 from bnnkit.mcmc.defaults import default_schedule
+from bnnkit.mcmc.linear.recognition import linear_model
 from bnnkit.model.trunk import find_cut
 from bnnkit.run.context import start_run
 from bnnkit.run.trunk import past_trunk
@@ -118,7 +119,8 @@ def test_rows_that_take_another_branch_are_noticed():
 
 
 METHODS = {
-    "sgmcmc": lambda bnn, data, **more: bk.sgmcmc(bnn, data, chains=2, **SHORT, **more),
+    # Left to choose, it would give a linear head another mass than it gives the whole net.
+    "sgmcmc": lambda bnn, data, **more: bk.sgmcmc(bnn, data, chains=2, mass=1.0, **SHORT, **more),
     "mean-field": lambda bnn, data, **m: bk.svi(bk.guides.mean_field(bnn), data, **SHORT, **m),
     "rank-1": lambda bnn, data, **more: bk.svi(bk.guides.rank1(bnn), data, **SHORT, **more),
     "train": lambda bnn, data, **more: bk.train(bnn, data, members=2, epochs=5, **QUIET, **more),
@@ -165,6 +167,8 @@ def test_free_memory_does_not_change_the_default_schedule(always_kept, epochs, m
             run = past_trunk(whole)
             assert (run is whole) == (free == always_kept == 0)
             assert default_schedule(run).epochs == epochs
+            if free:
+                assert (linear_model(run, may_take_all=True) is None) == (always_kept == 0)
 
 
 def test_norm_layers_in_the_head_keep_their_statistics(monkeypatch):

@@ -134,7 +134,7 @@ def test_results_that_cannot_fit_are_refused():
     with pytest.raises(ValueError, match=r"1,000,000 draws for 1,000,000 rows would take 12,000"):
         samples.predict(torch.zeros(10**6, 4), draws=10**6)
     with pytest.raises(ValueError, match=r"would take .* GB"):
-        samples.sample(10**13)
+        prior_samples(bk.lift(nn.Linear(1000, 1000))).sample(10**6)
 
 
 def test_one_chain_and_one_draw_are_singular():

@@ -39,8 +39,8 @@ def test_a_seed_repeats_it_and_spares_the_random_state():
     first, second = (prior_predictive(bnn, x, draws=3, seed=1) for _ in range(2))
     assert torch.equal(first.std, second.std)
     assert torch.equal(before, torch.get_rng_state())
-    with pytest.raises(ValueError, match="Take fewer draws"):
-        prior_predictive(bnn, x, draws=10**12)
+    with pytest.raises(ValueError, match="400,000 rows would take"):
+        prior_predictive(bnn, x.repeat(10**5, 1), draws=10**6)
 
 
 def test_the_plot_shows_the_functions_or_the_confidence():

@@ -41,7 +41,7 @@ def test_any_net_fits_and_predicts_as_a_plain_net_that_holds_the_draw(name, buil
 def test_batched_restarts_equal_the_plain_loop(build, monkeypatch):
     net, x, y = example("normalised")
     guide = build(bk.lift(net.double(), bk.priors.StudentT()))
-    monkeypatch.setattr("bnnkit.gradients.traced.planning._FEWEST_GRADIENTS", 0)
+    monkeypatch.setattr("bnnkit.gradients.gradient._FEWEST_GRADIENTS", 0)
     traced = fit_briefly(guide, (x, y), chains=2, compile="auto")
     assert traced.settings["gradient"] == "traced"
     assert_same(traced, fit_briefly(guide, (x, y), chains=2))
@@ -200,8 +200,9 @@ def test_what_is_no_guide_for_this_data_is_refused():
             bk.svi(wrong, (x, y))
     with pytest.raises(ValueError, match="net"):
         bk.svi(bk.guides.mean_field(bk.lift(dense())), (x[:, :3], y))
+    wide = bk.guides.mean_field(bk.lift(bk.nets.fcnn(4, 3, width=1000)))
     with pytest.raises(ValueError, match="GB"):
-        bk.svi(bk.guides.mean_field(bnn), (x, y), schedule=Constant(1, draws=10**12))
+        bk.svi(wide, (x, y), schedule=Constant(1, draws=10**6))
 
 
 @pytest.mark.parametrize("lr", [None, 0.02])

@@ -44,6 +44,7 @@ def linear_model(run: Run, may_take_all: bool) -> LinearModel | None:
     sites, likelihood = list(bnn.net_sites.values()), bnn.likelihood
     is_plain = batches.augment is None and run.chain_states is None and run.precision == "fp32"
     is_plain &= not bnn.network.template.generators and bnn.device.type in ("cpu", "cuda")
+    is_plain &= run.uncut is None  # With less memory, this head would not have been cut off.
     size = sum(site.size for site in sites)
     is_plain &= len(sites) <= 2 or size <= _MOST_DENSE
     if not (is_plain and all(site.density.independent for site in sites)):
