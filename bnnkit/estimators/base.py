@@ -35,6 +35,8 @@ _PIECE_ROWS = 4096  # A prediction holds every draw for each of its rows.
 
 class TableEstimator(BaseEstimator):
     _task: ClassVar[Task]
+    _report: Any
+    _report_data: Any  # some training rows, or None after `load`
 
     def __init__(
         self,
@@ -162,12 +164,11 @@ class TableEstimator(BaseEstimator):
         bnn = posterior.bnn  # The report names the inputs by these.
         bnn.schema = dataclasses.replace(bnn.schema, columns=tuple(encoder.features))
         self.n_features_in_ = len(encoder.names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if encoder.is_named:
             self.feature_names_in_ = np.array(encoder.names, dtype=object)
         self._in_float64 = _in_float64(posterior)
-        self._report: Any = None
-        self._report_data: Any = None
+        self._report = self._report_data = None
 
     def _inputs(self, table: Any) -> np.ndarray:
         check_is_fitted(self)

@@ -160,7 +160,7 @@ class TableEncoder:
     @classmethod
     def restore(cls, record: dict[str, Any]) -> Self:
         columns = [KINDS[fields.pop("kind")](**fields) for fields in map(dict, record["columns"])]
-        return cls(**record | {"columns": columns})
+        return dataclasses.replace(cls(**record), columns=columns)
 
     def __repr__(self) -> str:
         kinds = Counter(column.kind for column in self.columns)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ class Predictor(nn.Module):
         >>> probs, entropy = predictor.moments(x_test)
     """
 
+    draws: int
     like: Tensor  # has the dtype and the device
 
     def __init__(
@@ -40,7 +41,8 @@ class Predictor(nn.Module):
         """`net` gives outputs [draws, rows, ...]. The likelihood's `sites` are [draws, columns]."""
         super().__init__()
         self.net, self.likelihood, self.sites = net, likelihood, Tensors(sites)
-        self.draws, self.names, self._columns = net.count, bnn.schema.names, bnn.schema.columns
+        self.draws = cast(int, net.count)
+        self.names, self._columns = bnn.schema.names, bnn.schema.columns
         self.register_buffer("like", torch.zeros(1, dtype=bnn.dtype, device=bnn.device), False)
         example = bnn.schema.example
         given = [] if example is None else named_inputs(bnn.conversion(example)(example)).values()
