@@ -21,7 +21,14 @@ from torch import nn
 import bnnkit as bk
 from bnnkit.mcmc.samplers.base import Block, Sampler
 
-PRIORS = ("Gaussian", "Laplace", "StudentT", "Hierarchical", "Horseshoe", "Auto")
+PRIORS = (  # Fixed scales have the gain that the command gives them on the digits.
+    bk.priors.Gaussian(gain=3.0),
+    bk.priors.Laplace(gain=3.0),
+    bk.priors.StudentT(gain=3.0),
+    bk.priors.Hierarchical(bk.priors.Gaussian()),
+    bk.priors.Horseshoe(),
+    bk.priors.Auto(),
+)
 BUDGETS = [(name, seconds) for seconds in (1, 4, 12) for name in ("yacht", "digits", "cnn")]
 FEATURES = 10
 
@@ -31,8 +38,7 @@ def problem(name: str, case: int = 0) -> tuple[bk.BNN, tuple, tuple]:
         train, test = bk.datasets.mnist() if name == "mnist" else bk.datasets.digits()
         net = bk.nets.fcnn(784, 10) if name == "mnist" else bk.nets.fcnn(64, 10, depth=2)
         net = bk.nets.cnn((1, 8, 8), 10) if name == "cnn" else net
-        kind = getattr(bk.priors, PRIORS[case])
-        return bk.lift(net, kind(gain=3.0) if case < 3 else kind()), train, test
+        return bk.lift(net, PRIORS[case]), train, test
     train, test = bk.datasets.uci(name, split=case)
     net = bk.nets.fcnn(train[0].shape[1], 1, width=50, depth=2)
     return bk.lift(net, likelihood=bk.likelihoods.Gaussian(standardize=train[1])), train, test
@@ -98,7 +104,7 @@ def slow(case: int, _: float | None) -> dict:
 def rerun(name: str, case: int, _: float | None) -> dict:
     """One of 20 seeds. Short cycles keep yacht affordable, and leave its chains apart."""
     bnn, train, test = problem("yacht")
-    schedule = bk.schedules.Cyclical(24, 1000)
+    schedule = bk.schedules.Cyclical(24, 2000)
     if name == "linear":
         bnn, schedule = bk.lift(nn.Linear(6, 1), likelihood=bnn.likelihood), None
     samples = bk.sgmcmc(bnn, train, schedule=schedule, seed=case, progress=False)

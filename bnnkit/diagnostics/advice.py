@@ -65,11 +65,13 @@ def next_step(samples: Samples, found: Diagnostics, prediction: Prediction | Non
         carried["chains"], start = 4, "fresh"
     step = longer(samples, mixing.excess if Cause.SLOW in causes else 0.0)
     is_unmixed = Cause.SLOW in causes and not untuned and Cause.HOT not in causes
-    if is_unmixed and samples.schedule.epochs >= samples.origin.default_epochs:
-        if step.need > _MOST_FACTOR and (obstacle := _little_noise(samples, prediction)):
-            return NextStep(obstacle=obstacle, need=step.need)
-        if _are_in_modes(mixing) and (start := _best_mode(samples, mixing)) is None:
-            return NextStep(obstacle=_MODES, need=step.need)
+    length = min(1.0, samples.schedule.epochs / samples.origin.default_epochs)
+    is_far = is_unmixed and step.need * length > _MOST_FACTOR
+    if is_far and (obstacle := _little_noise(samples, prediction)):
+        return NextStep(obstacle=obstacle, need=step.need)
+    is_apart = is_unmixed and length == 1 and _are_in_modes(mixing)
+    if is_apart and (start := _best_mode(samples, mixing)) is None:
+        return NextStep(obstacle=_MODES, need=step.need)
     if start is not samples or causes <= {Cause.TOO_FEW}:
         step = _scaled(samples, 1, need=1)
     assert step.options is not None

@@ -203,7 +203,7 @@ class Rounds:
             if has_passed:
                 return "max_time, with R-hat only just within its limits"
             seconds = duration(step.need * length * self._seconds_per_epoch())
-            return f"max_time cannot suffice, as a verdict needs about {seconds} more"
+            return f"max_time cannot suffice, as a verdict needs at least {seconds} more"
         if affordable < 2 * _cost(following):  # There is no time for a round after this one.
             epochs = int(following.epochs * affordable / _cost(following))
             following = replace(following, epochs=max(1, epochs))
