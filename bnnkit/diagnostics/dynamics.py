@@ -95,8 +95,10 @@ def measure_dynamics(samples: Samples) -> Dynamics | None:
             is_minibatch=heat is not None,
             noisy_targets=_noisy_targets(samples),
         )
-    others = (means.get(name) for name in ("step_inflation", "lr_headroom", "acceptance"))
-    return Dynamics(settling, heat, error, *others, _renewals(samples))
+    inflation, headroom, acceptance = map(
+        means.get, ("step_inflation", "lr_headroom", "acceptance")
+    )
+    return Dynamics(settling, heat, error, inflation, headroom, acceptance, _renewals(samples))
 
 
 def _renewals(samples: Samples) -> float:

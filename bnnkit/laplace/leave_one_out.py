@@ -64,7 +64,8 @@ def _distinct_targets(batches: Minibatches) -> tuple[Tensor, Tensor]:
 
     A row's first copy takes the weight of the others, which would give it away when it is left out.
     """
-    keys, targets = [], []
+    keys: list[str] = []
+    targets = []
     for x, y in batches.in_order():
         parts = zip(*(tensor.cpu() for tensor in named_inputs(x).values()), strict=True)
         keys += map(checksum, parts)

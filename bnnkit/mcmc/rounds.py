@@ -105,7 +105,10 @@ class Rounds:
                 progress.pause_after(_TRIAL * left if is_trial else left)
                 self.chains.advance(progress)
             except Paused:
-                state.stopped = "max_time" if self._left() <= 0 else self._after_trial()
+                if self._left() <= 0:
+                    state.stopped = "max_time"
+                else:
+                    self._after_trial()
             else:
                 state.stopped = self._judge() if self._looks else self._fill_time()
         self.chains.measure()
@@ -189,7 +192,8 @@ class Rounds:
         if step.options is None:
             return "converged" if has_passed else "longer runs will not help"
         if step.only_adds_draws and isinstance(schedule, Cyclical):
-            return self._extend((schedule.burn_in or 0) + _KEPT_CYCLES)
+            self._extend((schedule.burn_in or 0) + _KEPT_CYCLES)
+            return None
         return self._follow(step, samples, has_passed)
 
     def _follow(self, step: "NextStep", samples: Samples, has_passed: bool) -> str | None:

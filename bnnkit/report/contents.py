@@ -30,7 +30,7 @@ def collect(
 ) -> dict[str, Any]:
     mixing, temperatures, bnn = diagnostics.mixing, diagnostics.temperatures, posterior.bnn
     random = posterior.prior_precision if isinstance(posterior, Laplace) else bnn.sites
-    ranked = scales and scales.relevance
+    ranked = None if scales is None else scales.relevance
     return {
         "verdict": diagnostics.verdict,
         "reasons": diagnostics.reasons,

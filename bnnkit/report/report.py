@@ -101,8 +101,9 @@ class Report:
 
     def __str__(self) -> str:
         def filled(text: str, first: str = "") -> str:
-            indents = {"initial_indent": first, "subsequent_indent": "  "}
-            return textwrap.fill(text, 100, break_on_hyphens=False, **indents)
+            return textwrap.fill(
+                text, 100, initial_indent=first, subsequent_indent="  ", break_on_hyphens=False
+            )
 
         contents = self._contents
         lines = [f"Verdict: {self.verdict}"]
