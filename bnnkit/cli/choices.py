@@ -16,7 +16,7 @@ PRIORS = {
     "horseshoe": bk.priors.Horseshoe,
 }
 DATA = ("digits", "mnist", "fashion-mnist", "cifar10", "wine")
-SAMPLERS = ("auto", "langevin")
+SAMPLERS = ("auto", "langevin", "isokinetic")
 NETS = ("fcnn", "cnn", "resnet20", "wide-resnet")
 
 # Dense nets sized to the small sets.

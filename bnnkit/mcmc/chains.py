@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,15 +40,17 @@ class ChainsState:
 class Chains:
     """All chains of one run. They move in blocks of steps, between which they are looked at."""
 
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: Sampler, find_data: Callable[[], None] | None = None) -> None:
+        """`find_data` moves the chains before their first step."""
         target, self.schedule = sampler.target, sampler.plan.schedule
+        self._find_data = find_data
         self._run, position = target.run, target.position
         self.store = DrawStore(self._run, len(position), self.schedule.total_draws)
         self.state = ChainsState(position, sampler, Recovery(sampler), DrawRecords(target))
         self._longest_block = 50
         if target.kernel is not None:
             work = self._run.batches.batch_size * position.numel()
-            self._longest_block = min(2000, math.ceil(_WORK_PER_BLOCK / work))
+            self._longest_block = min(sampler.longest_block, math.ceil(_WORK_PER_BLOCK / work))
         self._update_scales = ScaleUpdate(self._run, target.temperature)
         if self._update_scales:
             self._longest_block = min(self._longest_block, _STEPS_PER_SCALE_UPDATE)
@@ -72,6 +74,9 @@ class Chains:
             state.recovery.require(
                 values.isfinite(), "its log-likelihood is not finite at the start"
             )
+            if self._find_data is not None:
+                self._find_data()
+                state.recovery.mark_safe()
             state.sampler.start()
             state.windows = warm_up
         progress.start_at(max(0, sum(warm_up) - sum(state.windows) + state.steps), self.total_steps)

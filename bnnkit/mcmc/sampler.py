@@ -1,5 +1,6 @@
 """The public face of SG-MCMC."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -10,16 +11,18 @@ from bnnkit.checks import check_choice, check_count, check_fraction, check_posit
 from bnnkit.data.batches import Augment
 from bnnkit.files import PathLike
 from bnnkit.gradients.joint import JointGradient
-from bnnkit.mcmc import defaults
+from bnnkit.mcmc import choice, defaults
 from bnnkit.mcmc.chains import Chains
 from bnnkit.mcmc.linear.defaults import applicable, linear_schedule, on_any_scale
 from bnnkit.mcmc.linear.target import LinearTarget
 from bnnkit.mcmc.rounds import TUNED, Goal, Rounds, follow_up
 from bnnkit.mcmc.samplers.base import Plan, Sampler
+from bnnkit.mcmc.samplers.isokinetic import Isokinetic
 from bnnkit.mcmc.samplers.langevin import Langevin
 from bnnkit.mcmc.samplers.linear import LinearLangevin
+from bnnkit.mcmc.start import descend, disperse
 from bnnkit.mcmc.target import Target
-from bnnkit.model import BNN
+from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.posterior.samples import Origin, Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
 from bnnkit.run.context import BatchSize, Compile, Options, Precision, Run
@@ -27,6 +30,8 @@ from bnnkit.run.driver import drive
 from bnnkit.run.residuals import fit_noise, warn_of_unscaled_targets
 from bnnkit.runtime import Device
 from bnnkit.schedules import Schedule, check_schedule
+
+_SHARE_OF_TIME = 0.08  # that the optimised start may take
 
 
 def sgmcmc(
@@ -63,7 +68,9 @@ def sgmcmc(
     Args:
         data: (x, y) as tensors, arrays or pandas objects; a Dataset; or a DataLoader.
         chains: Independent chains, each with its own start and order of rows.
-        sampler: "auto", "langevin", or a `Sampler` class of your own.
+        sampler: "langevin", "isokinetic" (on full batches), or a `Sampler` class of your own.
+            "auto" is isokinetic for a small net whose prior infers a scale per input or per
+            weight, unless you give an option of Langevin dynamics, from `lr` to `metropolis`.
         schedule: `bk.schedules.Cyclical` or `Constant`.
         cycles: Replaces the schedule's number of cycles, and keeps its burn-in.
         until: "converged" runs longer or tunes again, as its diagnostics suggest, until they pass
@@ -77,7 +84,8 @@ def sgmcmc(
             matrix if the net is linear, and the chains then start near the mode.
         refresh: Steps between two injections of noise, on average.
         metropolis: Correct each trajectory by Metropolis-Hastings, which removes the step's bias.
-        init: "fresh" for dispersed starts, "net" for the net's own weights, or a Posterior.
+        init: "fresh" for dispersed starts, which are optimised briefly unless `lr` is given;
+            "net" for the net's own weights, or a Posterior.
         batch_size: The most rows in a batch. None: all. "auto": a DataLoader's own; all, for a
             small problem or with `metropolis`; else 128.
         augment: A function of (x, generator) that runs on each batch.
@@ -101,9 +109,7 @@ def sgmcmc(
     momentum = None if momentum is None else check_fraction("momentum", momentum)
     refresh = None if refresh is None else check_count("refresh", refresh)
     check_choice("metropolis", metropolis, (True, False))
-    if not (isinstance(sampler, type) and issubclass(sampler, Sampler)):
-        check_choice("sampler", sampler, ("auto", "langevin"))
-    kind = Langevin if isinstance(sampler, str) else sampler
+    check_bnn(bnn)
     goal = Goal.checked(until, max_time, chains)
     tuning = {"lr": lr, "momentum": momentum, "mass": mass, "refresh": refresh}
     is_given = {"schedule": schedule, "cycles": cycles, "metropolis": metropolis}
@@ -111,13 +117,21 @@ def sgmcmc(
     is_given |= {"sampler": isinstance(sampler, str) and sampler != "auto"}
     is_given |= {"batch_size": batch_size != "auto", "precision": precision != "fp32"}
     checkpoint, lineage = follow_up(checkpoint, init)
-    batch_size = None if metropolis and batch_size == "auto" else batch_size
+    others = {"metropolis": metropolis, "augment": augment, "precision": precision}
+    sampler = choice.narrowed(sampler, bnn, tuning | others | {"schedule": schedule})
+    if batch_size == "auto" and (metropolis or sampler == "isokinetic"):
+        batch_size = None
+    batching = {"all_rows_up_to": defaults.ALL_ROWS_UP_TO}
+    if sampler == "auto":
+        batching["all_rows_if_dense"] = defaults.most_isokinetic_rows(bnn)
     shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
     bnn = on_any_scale(with_names_of(bnn, init), lr, mass)
-    with drive("sgmcmc", bnn, data, shared, all_rows_up_to=defaults.ALL_ROWS_UP_TO) as driver:
+    with drive("sgmcmc", bnn, data, shared, **batching) as driver:
+        kind = choice.chosen(sampler, driver.run)
         linear = applicable(driver, data, shared, lr, mass) if kind is Langevin else None
         run, kind = driver.run, kind if linear is None else LinearLangevin
-        default = defaults.default_schedule(run) if linear is None else linear_schedule(linear)
+        usual = defaults.isokinetic_schedule if kind is Isokinetic else defaults.default_schedule
+        default = usual(run) if linear is None else linear_schedule(linear)
         per_epoch, first = run.batches.per_epoch, driver.schedule(schedule, default, cycles)
 
         def plan_of(schedule: Schedule, tuning: dict[str, Any]) -> Plan:
@@ -146,9 +160,14 @@ def sgmcmc(
         else:
             target = LinearTarget.of(linear, position, temperature, steps, mass)
 
+        def find_data() -> None:
+            disperse(target)
+            descend(target, steps, _SHARE_OF_TIME * (goal.max_time or math.inf))
+
         def build(schedule: Schedule, tuning: dict[str, Any], number: int) -> Chains:
             own = plan_of(schedule, tuning) if number else replace(plan, schedule=schedule)
-            chains = Chains(kind(target, own))
+            is_fresh = not number and lr is None and isinstance(init, str) and init == "fresh"
+            chains = Chains(kind(target, own), find_data if is_fresh and linear is None else None)
             driver.track(chains.store, target.joint.likelihood.describe)
             return chains
 

@@ -113,10 +113,13 @@ class Run:
 
 
 @contextmanager
-def start_run(bnn: BNN, data: Any, *, all_rows_up_to: int = 0, **given: Any) -> Iterator[Run]:
+def start_run(
+    bnn: BNN, data: Any, *, all_rows_up_to: int = 0, all_rows_if_dense: int = 0, **given: Any
+) -> Iterator[Run]:
     """Check the data and the `Options` against the model, and seed all until the block ends.
 
-    With `batch_size="auto"`, a small net takes up to `all_rows_up_to` rows in one batch.
+    With `batch_size="auto"`, a small net takes up to `all_rows_up_to` rows in one batch, and any
+    net without convolutions up to `all_rows_if_dense`.
     """
     check_bnn(bnn)
     options = Options(**given)
@@ -143,7 +146,8 @@ def start_run(bnn: BNN, data: Any, *, all_rows_up_to: int = 0, **given: Any) -> 
         has_convolutions = any(isinstance(layer, CONVOLUTIONS) for layer in bnn.net.modules())
         size = sum(tensor.numel() for tensor in bnn.net.parameters())
         small_batch = 0 if has_convolutions else WORK_FOR_THREADS / size
-        if may_take_all and len(rows) <= min(all_rows_up_to, small_batch):
+        most = max(min(all_rows_up_to, small_batch), 0 if has_convolutions else all_rows_if_dense)
+        if may_take_all and len(rows) <= most:
             batch_size = None
         if may_take_all and isinstance(getattr(rows, "x", None), Nodes):
             batch_size = None  # A batch of nodes costs as much as the whole graph.

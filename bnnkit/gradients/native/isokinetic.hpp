@@ -4,12 +4,16 @@ struct IsokineticPlan {
   int64_t steps;
   const float* factors;  // of the step size, one per step
   float decay, temperature, largest_error;
+  int64_t num_rotations;
+  const Rotation* rotations;
 };
 
 class Isokinetic {
  public:
-  Isokinetic(const Model& model, float temperature, float* z, float* u, const float* scale)
-      : joint(model), size(model.size), temperature(temperature), z(z), u(u), scale(scale),
+  Isokinetic(const Model& model, const IsokineticPlan& plan, float* z, float* u, const float* scale,
+             const float* vectors)
+      : joint(model), basis(plan.rotations, plan.num_rotations, vectors), size(model.size),
+        temperature(plan.temperature), z(z), u(u), scale(scale),
         rows(model.data->rows), force(size), earlier_force(size), earlier_z(size), earlier_u(size) {
     std::iota(rows.begin(), rows.end(), 0);
     evaluate();
@@ -34,8 +38,11 @@ class Isokinetic {
     std::copy_n(z, size, earlier_z.data());
     std::copy_n(u, size, earlier_u.data());
     double error = kick(h / 2) - potential;
-    each_vector(size, [&] VECTOR(add(z + at, h * load(scale + at, count) * load(u + at, count), count)));
     force.swap(earlier_force);
+    float* move = force.data();  // It is free until the next gradient.
+    each_vector(size, [&] VECTOR(store(move + at, h * load(scale + at, count) * load(u + at, count), count)));
+    basis.rotate(move, true);
+    each_vector(size, [&] VECTOR(add(z + at, load(move + at, count), count)));
     evaluate();
     error += kick(h / 2) + potential;
     if (std::abs(error) < largest_error) return error;
@@ -51,6 +58,7 @@ class Isokinetic {
 
  private:
   Joint joint;
+  Eigenbasis basis;
   const int64_t size;
   const float temperature;
   float *const z, *const u;
@@ -63,6 +71,7 @@ class Isokinetic {
     const double log_prior = joint.prior(z, f);
     log_likelihood = joint.add_likelihood(z, rows.data(), rows.size(), 1, f);
     potential = -(log_likelihood + log_prior) / temperature;
+    basis.rotate(f, false);
     each_vector(size, [&] VECTOR(store(f + at, load(f + at, count) * load(scale + at, count) / temperature, count)));
   }
 

@@ -11,6 +11,7 @@
 #include "joint.hpp"
 #include "linear.hpp"
 #include "linear_scales.hpp"
+#include "eigenbasis.hpp"
 #include "isokinetic.hpp"
 
 // m ← decay m + spread sqrt(M) ξ + kick ∇ log p(w), then w ← w + drift m / M.
@@ -110,8 +111,9 @@ extern "C" void langevin(const Model* model, const LangevinPlan* plan, int64_t f
 
 extern "C" void isokinetic(const Model* model, const IsokineticPlan* plan, int64_t first,
                            uint64_t seed, int64_t chain, float* z, float* u, const float* scale,
-                           const float* step_size, float* squared_force, float* values, float* errors) {
-  Isokinetic dynamics(*model, plan->temperature, z, u, scale);
+                           const float* vectors, const float* step_size, float* squared_force,
+                           float* values, float* errors) {
+  Isokinetic dynamics(*model, *plan, z, u, scale, vectors);
   Normals normals(Stream(seed, 2 * chain, first));
   for (int64_t step = 0; step < plan->steps; ++step) {
     dynamics.refresh(plan->decay, normals);

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_float, c_int64, c_uint64, c_void_p, pointer
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -33,8 +33,25 @@ _Model = struct(
 )
 _LangevinPlan = struct(steps=c_int64, per_epoch=c_int64, moves=_Floats, mass=_Floats)
 _IsokineticPlan = struct(
-    steps=c_int64, factors=_Floats, decay=c_float, temperature=c_float, largest_error=c_float
+    steps=c_int64,
+    factors=_Floats,
+    **dict.fromkeys(("decay", "temperature", "largest_error"), c_float),
+    num_rotations=c_int64,
+    rotations=POINTER(c_int64),
 )
+
+
+class Rotation(NamedTuple):
+    """A layer that has an eigenbasis. `weight` and `bias` are offsets, and -1 for none."""
+
+    rows: int
+    columns: int
+    weight: int
+    bias: int
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        return self.rows, self.columns + (self.bias >= 0)
 
 
 def knows_steps(run: Run) -> bool:
@@ -75,10 +92,16 @@ class Steps:
         return values.T
 
     def isokinetic(
-        self, factors: Sequence[float], constants: Sequence[float], first: int, *state: Tensor
+        self,
+        factors: Sequence[float],
+        constants: Sequence[float],
+        rotations: Sequence[Rotation],
+        first: int,
+        *state: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """As `Isokinetic._steps`, with the constants and the buffers that kernel.cpp lists."""
-        plan = _IsokineticPlan(len(factors), _array(c_float, factors), *constants)
+        layers = len(rotations), _array(c_int64, list(itertools.chain.from_iterable(rotations)))
+        plan = _IsokineticPlan(len(factors), _array(c_float, factors), *constants, *layers)
         values, errors = self._position.new_empty(2, len(self._position), len(factors))
         self._call("isokinetic", plan, first, *state, values, errors)
         return values.T, errors.T

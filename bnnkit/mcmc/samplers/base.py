@@ -37,11 +37,13 @@ class Sampler(ABC):
         state: A dataclass of all that changes, but for the position. Checkpoints store it.
         moves_scales: Whether it updates a prior's latent scales itself, which the loop else does.
         frees_noise: Whether inferred noise leaps by design, and not only when a fit is lost.
+        longest_block: The most steps between two calls of `adapt`.
     """
 
     state: Any
     moves_scales = False
     frees_noise = False
+    longest_block = 2000
 
     def __init__(self, target: Target, plan: Plan) -> None:
         self.target, self.plan = target, plan
