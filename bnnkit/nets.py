@@ -8,7 +8,7 @@ from torch.nn.functional import relu
 
 from bnnkit.checks import check_choice, check_count, check_fraction
 
-__all__ = ["cnn", "fcnn", "resnet20", "wide_resnet"]
+__all__ = ["cnn", "fcnn", "resnet20", "tabular", "wide_resnet"]
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid}
 
@@ -38,6 +38,18 @@ def fcnn(
         features = width
     layers["head"] = _head(features, outputs)
     return nn.Sequential(layers)
+
+
+def tabular(inputs: int, outputs: int) -> nn.Sequential:
+    """The default net for tables: four hidden layers of 16 tanh units, or more for many outputs.
+
+    Deep and narrow predicts best for its cost, and tanh keeps rows far from the data bounded.
+
+    Examples:
+        >>> bnn = bk.lift(bk.nets.tabular(13, 3), bk.priors.Auto(std=1.0))
+    """
+    width = 16 * min(4, -(-check_count("outputs", outputs) // 8))
+    return fcnn(inputs, outputs, width=width, depth=5, activation="tanh")
 
 
 def cnn(

@@ -9,12 +9,16 @@ from typing import ClassVar
 
 import numpy as np
 import pandas as pd
+from scipy.stats import iqr
 from sklearn.preprocessing import OneHotEncoder
 
 from bnnkit.checks import listed
 from bnnkit.estimators import cells
 
-_HEAVY_TAILS = 3.0  # sd / (the sd of a normal with the same quartiles)
+_CENTRES = 0.0, 0.25, 0.5, 0.75, 1.0  # quantiles
+_SPREADS = 2.0 ** np.arange(-4, 3)  # in interquartile ranges
+_FEWEST_VALUES, _MOST_VALUES = 6, 500
+_GAIN_PER_VALUE, _GAIN_IN_ALL = 0.1, 3.0  # nats that a transform must gain
 _PERIODS = {"year": 365.2425, "week": 7.0, "day": 1.0}
 _FEW_LEVELS = 20
 _REMARKS = re.compile(r"comment|remark|\bnotes?\b")
@@ -22,7 +26,7 @@ _REMARKS = re.compile(r"comment|remark|\bnotes?\b")
 
 @dataclass(frozen=True)
 class Number:
-    """The value x itself or, where it has heavy tails, asinh((x - centre) / spread)."""
+    """The value x itself or, if it is skewed or has heavy tails, asinh((x - centre) / spread)."""
 
     kind: ClassVar[str] = "number"
     name: str
@@ -31,9 +35,18 @@ class Number:
 
     @classmethod
     def of(cls, name: str, values: pd.Series) -> "Number":
-        low, centre, high = values.quantile([0.25, 0.5, 0.75])
-        spread = (high - low) / 1.349
-        return cls(name, centre, spread) if 0 < _HEAVY_TAILS * spread < values.std() else cls(name)
+        """Johnson's S_U by maximum likelihood. Repeats count once, or they would decide it all."""
+        x = np.unique(values.dropna())
+        if len(x) < _FEWEST_VALUES:
+            return cls(name)
+        x = x[np.linspace(0, len(x) - 1, min(len(x), _MOST_VALUES)).astype(int)]
+        centres, spreads = np.meshgrid(np.quantile(x, _CENTRES), iqr(x) * _SPREADS)
+        z = (x - centres.reshape(-1, 1)) / spreads.reshape(-1, 1)
+        gains = np.log(z.std(1) / np.arcsinh(z).std(1)) - np.log(np.hypot(1, z)).mean(1)
+        best = gains.argmax()
+        if not gains[best] > max(_GAIN_PER_VALUE, _GAIN_IN_ALL / len(x)):
+            return cls(name)
+        return cls(name, float(centres.flat[best]), float(spreads.flat[best]))
 
     @property
     def features(self) -> list[str]:
