@@ -26,6 +26,7 @@ _SOUND_HEADROOM = (1.0, 8.0)  # A given lr that is this far below the tuned one 
 _COOLING = 4  # by which lr falls
 _APART = 1.5  # R-hat
 _POOR_BY = 10.0  # nats of potential, beyond 3 sds
+_SEARCHING_CHAINS = 16
 _LITTLE_NOISE = 0.05  # of the spread of the predictions
 
 
@@ -69,9 +70,15 @@ def next_step(samples: Samples, found: Diagnostics, prediction: Prediction | Non
     is_far = is_unmixed and step.need * length > _MOST_FACTOR
     if is_far and (obstacle := _little_noise(samples, prediction)):
         return NextStep(obstacle=obstacle, need=step.need)
-    is_apart = is_unmixed and length == 1 and _are_in_modes(mixing)
-    if is_apart and (start := _best_mode(samples, mixing)) is None:
-        return NextStep(obstacle=_MODES, need=step.need)
+    if is_unmixed and length == 1 and _are_in_modes(mixing):
+        good = _best_chains(samples, mixing)
+        if len(good) == mixing.chains:
+            return NextStep(obstacle=_MODES, need=step.need)
+        # Chains that all start from one mode will agree, so it must first be known as the best.
+        if 2 * len(good) > mixing.chains or mixing.chains >= _SEARCHING_CHAINS:
+            start = _restarted(samples, good)
+        else:
+            carried["chains"], start = _SEARCHING_CHAINS, "fresh"
     if start is not samples or causes <= {Cause.TOO_FEW}:
         step = _scaled(samples, 1, need=1)
     assert step.options is not None
@@ -139,18 +146,22 @@ def _are_in_modes(mixing: Mixing) -> bool:
         return False
     values = np.stack([mixing.traces[name] for name in names], axis=-1)
     centred = values - values.mean(1, keepdims=True)
-    within = arviz_statistic("rhat", centred / centred.std(1, keepdims=True), method="rank")
+    if not (spread := centred.std(1, keepdims=True)).all():
+        return False
+    within = arviz_statistic("rhat", centred / spread, method="rank")
     return bool(np.median(within) < 1 + (mixing.limits.typical - 1) / 3)
 
 
-def _best_mode(samples: Samples, mixing: Mixing) -> Samples | None:
-    """A start for each chain among those whose density is far higher. None if all are alike."""
+def _best_chains(samples: Samples, mixing: Mixing) -> np.ndarray:
+    """Those whose density is not far below the highest."""
     potential = mixing.traces[GLOBALS[-1]] / samples.settings["temperature"]
     means = potential.mean(1)
-    is_poor = means > means.min() + _POOR_BY + 3 * potential[means.argmin()].std()
-    if not is_poor.any():
-        return None
-    good, chains = np.flatnonzero(~is_poor), torch.arange(samples.chains)
+    return np.flatnonzero(means <= means.min() + _POOR_BY + 3 * potential[means.argmin()].std())
+
+
+def _restarted(samples: Samples, good: np.ndarray) -> Samples:
+    """A start for each chain, from the `good` ones."""
+    chains = torch.arange(samples.chains)
     # Chains that start from the same one take draws that lie far apart in it.
     sources = torch.from_numpy(good)[chains % len(good)]
     draws = samples.draws - 1 - chains // len(good) * samples.draws // samples.chains

@@ -198,6 +198,8 @@ class Rounds:
 
     def _follow(self, step: "NextStep", samples: Samples, has_passed: bool) -> str | None:
         assert step.options is not None
+        if (chains := step.options.get("chains", samples.chains)) != samples.chains:
+            return f"the chains are in separate modes, and chains={chains} should seek the best"
         following, length = step.options["schedule"], _cost(self.chains.schedule)
         affordable = _PLANNED * self._affordable()
         usual = max(self._first.total_epochs, _CYCLES * self._origin.default_epochs)
@@ -208,8 +210,9 @@ class Rounds:
                 return "max_time, with R-hat only just within its limits"
             seconds = duration(step.need * length * self._seconds_per_epoch())
             return f"max_time cannot suffice, as a verdict needs at least {seconds} more"
-        if affordable < 2 * _cost(following):  # There is no time for a round after this one.
-            epochs = int(following.epochs * affordable / _cost(following))
+        if (share := affordable / _cost(following)) < 2:  # There is no time for a later round.
+            # Spare time is shared out, since a round that a busy machine cuts short has no verdict.
+            epochs = int(following.epochs * min(share, math.sqrt(share)))
             following = replace(following, epochs=max(1, epochs))
         if (start := step.options.get("init", samples)) is not samples:
             run = self._driver.run

@@ -50,6 +50,25 @@ def test_a_chain_in_a_poor_mode_starts_again_from_the_others():
     assert (before.verdict, after.verdict) == ("not converged", "converged")
 
 
+def test_a_mode_that_few_chains_found_is_not_taken_for_the_best(monkeypatch):
+    """All four are in poor modes of y = sin(4x), and would agree if they began in one of them."""
+
+    class Wave(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sin()
+
+    monkeypatch.setattr("bnnkit.mcmc.defaults._FEWEST_STEPS", 60)
+    x = torch.linspace(-3, 3, 100)[:, None]
+    data = x, (4 * x[:, 0]).sin() + 0.2 * torch.randn(100)
+    bnn = bk.lift(Wave(1, 1, bias=False), bk.priors.Gaussian(5.0), bk.likelihoods.Gaussian(0.2))
+    init = bk.Samples(bnn, {"weight": torch.tensor([-2.4, -0.1, 1.4, -5.5]).view(4, 1, 1, 1)})
+    stopped = sample(bnn, data, init=init, schedule=None, until="converged").settings["stopped"]
+    assert "separate modes" in stopped
+    *_, (last, report) = followed(bnn, data, init=init, schedule=None)
+    assert report.verdict == "converged"
+    assert (last.weights["weight"] - 4).abs().max() < 0.1
+
+
 def test_for_modes_that_are_equally_good_it_says_that_longer_runs_will_not_help():
     bnn, data, init = two_modes(second=3)
     report = diagnose(sample(bnn, data, init=init, schedule=None), data)
