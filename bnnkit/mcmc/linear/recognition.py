@@ -62,7 +62,8 @@ def linear_model(run: Run, may_take_all: bool) -> LinearModel | None:
     has_scales = bool(scale_sites(bnn.sites))
     if set(names) != set(bnn.net_sites) or (has_scales and not (is_dense and size <= _MOST_SCALED)):
         return None
-    if not (is_dense or (is_whole and min(rows, size // width) <= _MOST_RANK)):
+    is_cheap = min(rows, size // width) <= _MOST_RANK and width * size <= _MOST_WORK
+    if not (is_dense or (is_whole and is_cheap)):  # Each step multiplies by both Kronecker factors.
         return None
     if (held := 16 * rows * (size // width + 8 * width)) > _MOST_HELD:
         return None
