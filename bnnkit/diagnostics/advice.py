@@ -66,11 +66,11 @@ def next_step(samples: Samples, found: Diagnostics, prediction: Prediction | Non
         carried["chains"], start = 4, "fresh"
     step = longer(samples, mixing.excess if Cause.SLOW in causes else 0.0)
     is_unmixed = Cause.SLOW in causes and not untuned and Cause.HOT not in causes
-    length = min(1.0, samples.schedule.epochs / samples.origin.default_epochs)
-    is_far = is_unmixed and step.need * length > _MOST_FACTOR
+    length = samples.schedule.epochs / samples.origin.default_epochs
+    is_far = is_unmixed and step.need > max(_USUAL_FACTOR, _MOST_FACTOR / length)
     if is_far and (obstacle := _little_noise(samples, prediction)):
         return NextStep(obstacle=obstacle, need=step.need)
-    if is_unmixed and length == 1 and _are_in_modes(mixing):
+    if is_unmixed and length >= 1 and _are_in_modes(mixing):
         good = _best_chains(samples, mixing)
         if len(good) == mixing.chains:
             return NextStep(obstacle=_MODES, need=step.need)

@@ -79,6 +79,16 @@ def test_for_modes_that_are_equally_good_it_says_that_longer_runs_will_not_help(
     )
 
 
+def test_for_near_zero_noise_it_names_a_larger_noise(monkeypatch):
+    monkeypatch.setattr("bnnkit.mcmc.defaults._MOST_STEPS", 1000)
+    x, _ = rows(60, 3)
+    data, net = (x, x.prod(1)), nn.Sequential(nn.Linear(3, 20), nn.ReLU(), nn.Linear(20, 1))
+    samples = sample(bk.lift(net, likelihood=bk.likelihoods.Gaussian(1e-3)), data, schedule=None)
+    report = diagnose(samples, data)
+    assert (report.verdict, report.next_step) == ("not converged", None)
+    assert "fix a larger noise" in " ".join(str(report).split())
+
+
 def test_it_prints_a_call_that_works_with_the_same_checkpoint_and_survives_a_file(tmp_path):
     bnn, data, path = linear(), rows(), tmp_path / "run.safetensors"
     samples = sample(bnn, data, checkpoint=path, schedule=Cyclical(30, 3))

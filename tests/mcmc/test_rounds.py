@@ -128,6 +128,24 @@ def test_until_goes_on_from_a_plain_checkpoint_and_through_ctrl_c(clock, tmp_pat
     assert clock.now == before
 
 
+def test_the_isokinetic_sampler_takes_a_goal_advice_and_a_checkpoint(clock, tmp_path):
+    options = {"sampler": "isokinetic", "momentum": 0.0, "schedule": Cyclical(24, 1, burn_in=0)}
+    step = bk.diagnose(sample(**options), (X, Y)).next_step
+    assert step["sampler"] == "isokinetic"
+    assert bk.diagnose(sample(**step), (X, Y)).verdict == "converged"
+    began, options["until"] = clock.now, "converged"
+    whole = sample(**options)
+    assert (whole.settings["stopped"], whole.settings["rounds"] > 1) == ("converged", True)
+    assert_exact(whole)
+    clock.ctrl_c = clock.now + 0.7 * (clock.now - began)
+    assert sample(checkpoint=tmp_path / "run", **options).interrupted
+    resumed = sample(checkpoint=tmp_path / "run", **options)
+    assert torch.equal(resumed.weights["weight"], whole.weights["weight"])
+    began = clock.now
+    assert_exact(sample(sampler="isokinetic", max_time=10))
+    assert 8.5 < clock.now - began <= 10.2
+
+
 def test_until_stops_early_when_the_time_cannot_suffice(clock, caplog):
     samples = sample(until="converged", max_time=12, lr=1e-7, schedule=Cyclical(24, 300))
     assert samples.settings["stopped"].startswith("max_time cannot suffice")
