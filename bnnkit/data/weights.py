@@ -76,6 +76,8 @@ def packed(y: Tensor, weights: Tensor) -> Tensor:
 
 def padded_targets(pieces: Sequence[Tensor], weighted: bool) -> Tensor:
     """Checked targets, joined. Those of several lengths are packed, and padded with weight 0."""
+    if not weighted and len({piece.shape[1:] for piece in pieces}) > 1:
+        pieces, weighted = [packed(y, 1.0 * torch.ones_like(y)) for y in pieces], True
     y = padded(pieces)
     if weighted:
         y[..., 1] = padded([piece[..., 1] for piece in pieces], fill=0)

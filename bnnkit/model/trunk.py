@@ -155,15 +155,12 @@ class Head:
         ]
         pairs = enumerate(zip(first.given, second.given, strict=False))
         self._constants = {place: a for place, (a, b) in pairs if a.shape == b.shape}
-        self._shapes = {
-            place: given.shape[1:]
-            for place, given in enumerate(first.given)
-            if place not in self._constants
-        }
+        # Of the features. Their sizes may change, as when each batch is padded to its own length.
+        self._ndims = {p: t.ndim for p, t in enumerate(first.given) if p not in self._constants}
 
     def __call__(self, layers: Layers, /, *only: Tensor, **several: Tensor) -> Tensor:
         features = [*only, *several.values()]
-        given = self._constants | dict(zip(self._shapes, features, strict=True))
+        given = self._constants | dict(zip(self._ndims, features, strict=True))
         results: list[Tensor] = []
 
         def value(leaf: Any) -> Any:
@@ -187,15 +184,16 @@ class Head:
         ]
         given = other.given
         if not (
-            self._shapes
+            self._ndims
             and other.is_whole
             and isinstance(other.end, Result)
             and (steps, self._end) == (other.steps, other.end)
             and all(torch.equal(given[place], c) for place, c in self._constants.items())
-            and all(given[place].shape == (other.rows, *s) for place, s in self._shapes.items())
+            and all(given[place].ndim == ndim for place, ndim in self._ndims.items())
+            and all(given[place].shape[:1] == (other.rows,) for place in self._ndims)
         ):
             return None
-        features = {str(place): given[place].contiguous() for place in self._shapes}
+        features = {str(place): given[place].contiguous() for place in self._ndims}
         return features if len(features) > 1 else features.popitem()[1]
 
 
@@ -224,13 +222,9 @@ def find_cut(bnn: BNN, x: Inputs, modes: Iterable[Mode] = ()) -> Cut | None:
     for behaviour in (bnn.behaviour(x, mode) for mode in modes):
         if behaviour.is_random or behaviour.differentiates or behaviour.changes:
             return None
-    generator = torch.Generator(bnn.device).manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad():
         # Other weights expose a feature that depends on them in a way that was not recorded.
-        moved = {}
-        for name, weight in bnn.net_weights().items():
-            shift = weight.new_empty(weight.shape).normal_(generator=generator)
-            moved[name] = (weight + 0.1 * bnn.sites[name].std * shift).requires_grad_()
+        moved = {name: weight.requires_grad_() for name, weight in moved_weights(bnn).items()}
         first = Tape(bnn, bnn.net_weights(), few, "eval")
         cut = None
         for mode in modes:
@@ -239,6 +233,15 @@ def find_cut(bnn: BNN, x: Inputs, modes: Iterable[Mode] = ()) -> Cut | None:
             if not _holds(cut, first, second, moved, mode):
                 return None
     return cut if cut and _spares_work(few, first) and _keeps_rows_apart(cut, few, first) else None
+
+
+def moved_weights(bnn: BNN) -> dict[str, Tensor]:
+    """Near the net's own, which may be zeros that hide what the net does."""
+    generator, moved = torch.Generator(bnn.device).manual_seed(0), {}
+    for name, weight in bnn.net_weights().items():
+        shift = weight.new_empty(weight.shape).normal_(generator=generator)
+        moved[name] = weight + 0.1 * bnn.sites[name].std * shift
+    return moved
 
 
 def _holds(cut: Cut, first: Tape, second: Tape, weights: Weights, mode: Mode) -> bool:

@@ -22,7 +22,7 @@ from bnnkit.memory import fits_with_room
 from bnnkit.model.binding import check_without_data
 from bnnkit.model.bnn import BNN
 from bnnkit.model.network import Mode
-from bnnkit.model.trunk import Cut, find_cut
+from bnnkit.model.trunk import Cut, find_cut, moved_weights
 from bnnkit.model.watcher import tensors_in
 from bnnkit.run.context import Run
 
@@ -45,8 +45,9 @@ def past_trunk(run: Run, mode: Mode = "sample") -> Run:
     pieces = (piece.x for piece in batches.in_bounded_pieces())
     if (features := _all_features(cut, pieces, run.num_rows)) is None:
         return run
-    weighted = batches.rows.weighted
-    y = padded_targets([batch.y for batch in batches.in_order()], weighted)
+    targets = [batch.y for batch in batches.in_order()]
+    y = padded_targets(targets, batches.rows.weighted)
+    weighted = batches.rows.weighted or y.ndim > targets[0].ndim
     rows = ArrayRows(features, y, batches.rows.need_company, weighted)
     return replace(
         run,
@@ -84,13 +85,15 @@ def _all_features(cut: Cut, pieces: Iterable[Inputs], rows: int) -> Inputs | Non
     if row_shapes(found[place]) == row_shapes(whole):
         return whole
     # Batches of several lengths may be padded to one, if the head's outputs do not show it.
-    start, weights = sum(map(count_rows, found[:place])), cut.bnn.net_weights()
+    if cut.whole.network.has_statistics:
+        return None
+    start, weights = sum(map(count_rows, found[:place])), moved_weights(cut.whole)
     rows_of_whole = slice_rows(whole, start, start + count_rows(found[place]))
     own, long = (
         cut.bnn.network(weights, map_inputs(torch.clone, x)) for x in (found[place], rows_of_whole)
     )
-    is_same = torch.allclose(long[tuple(map(slice, own.shape))], own, rtol=1e-4, atol=1e-6)
-    return whole if is_same else None
+    gap = (long[tuple(map(slice, own.shape))] - own).abs().max()
+    return whole if gap <= 1e-5 * own.abs().max() else None
 
 
 def _bytes_of(features: Inputs) -> int:

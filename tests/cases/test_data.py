@@ -1,5 +1,6 @@
 """Each form of data, through every method and on to the scores, gives the clean form's result."""
 
+import re
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -87,6 +88,10 @@ def test_the_other_methods_read_tables_and_loaders_alike(name, fit):
     assert_as_clean(FORMS[name], fit)
 
 
+def untimed(report):
+    return re.sub(r"takes about [^.]*", "", str(report))
+
+
 def assert_as_clean(form, fit):
     expected, scores, expected_report = clean(fit)
     posterior = fitted(fit, form.data)
@@ -96,7 +101,8 @@ def assert_as_clean(form, fit):
     assert bk.evaluate(prediction, form.y) == scores
     held_out = (form.x, form.y) if isinstance(form.data, tuple) else form.data
     report = bk.diagnose(posterior, held_out)
-    assert (str(report), report.metrics) == (str(expected_report), expected_report.metrics)
+    assert untimed(report) == untimed(expected_report)
+    assert report.metrics == expected_report.metrics
     pd.testing.assert_frame_equal(report.summary, expected_report.summary)
 
 

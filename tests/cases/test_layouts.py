@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader
 
 import bnnkit as bk
 from bnnkit.likelihoods import Bernoulli, Categorical, Gaussian
+from bnnkit.run.context import start_run
+from bnnkit.run.trunk import past_trunk
 from tests.cases.methods import LAPLACES, METHODS, STEPPERS, assert_same, each, only, without
 
 BY_CHANNEL = Categorical(class_dim=1)
@@ -117,6 +119,39 @@ def test_batches_padded_to_their_own_length(fit, is_frozen):
     loader, whole = DataLoader(items, 100, collate_fn=pad), pad(items)
     ragged, padded = fit(bnn, loader), fit(bnn, whole, batch_size=100)
     assert bk.diagnose(ragged, loader).metrics == pytest.approx(bk.diagnose(padded, whole).metrics)
+
+
+class Centred(nn.Linear):
+    """It mixes the positions, which its own weights of zero hide."""
+
+    def reset_parameters(self):
+        for tensor in self.parameters():
+            nn.init.zeros_(tensor)
+
+    def forward(self, x):
+        return super().forward(x - x.mean(1, keepdim=True))
+
+
+@pytest.mark.parametrize("padding", [-100, 0])
+@pytest.mark.parametrize("head", [nn.Linear, Centred])
+def test_a_fixed_trunk_runs_once_on_ragged_batches_unless_the_head_mixes_positions(head, padding):
+    net = Tagger().double().requires_grad_(False)
+    net.head = head(5, 3).double()
+
+    def collate(items):
+        tokens, tags = pad(items)
+        return tokens, tags.where(tags >= 0, padding)
+
+    sentences = [torch.randint(9, (2 + row // 3,)) for row in range(12)]
+    loader = DataLoader([(s, s % 3) for s in sentences], 4, collate_fn=collate)
+    with start_run(bk.lift(net), loader) as whole:
+        run, weights = past_trunk(whole), whole.layout.views(whole.fresh_weights(1)[0])
+        assert (run is whole) == (head is Centred)
+        totals = (
+            sum(each.bnn.log_likelihood(weights, *batch) for batch in each.batches.in_order())
+            for each in (run, whole)
+        )
+        torch.testing.assert_close(*totals)
 
 
 class GraphNet(nn.Module):
