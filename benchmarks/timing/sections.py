@@ -15,7 +15,7 @@ OURS = "bnnkit"
 FRESH = "bnnkit, fresh noise each step"
 NO_COMPILER = "bnnkit, no compiler"
 BF16 = "bnnkit, bf16"
-ONE_RESTART = "bnnkit, no compiler, one restart"
+ONE_RESTART = "bnnkit, one restart"
 POSTERIORS = "posteriors"
 BLACKJAX_VMAP, BLACKJAX_LOOP = "BlackJAX, vmap", "BlackJAX, loop"
 PYRO = "Pyro"
@@ -63,8 +63,7 @@ def convolutional(problem: Problem, effort: Effort) -> Results:
 
 def svi(problem: Problem, effort: Effort) -> Results:
     contenders = {
-        OURS: Contender("ours.time_svi", problem, _COMPILED),
-        NO_COMPILER: Contender("ours.time_svi", problem, has_compiler=False),
+        OURS: Contender("ours.time_svi", problem, has_compiler=False),  # SVI needs none.
         ONE_RESTART: Contender("ours.time_svi", replace(problem, chains=1), has_compiler=False),
         PYRO: Contender("yardsticks.time_pyro", problem),
     }

@@ -39,9 +39,8 @@ def _extra_memory(label: str) -> Callable[[Results], float]:
 _POSTERIORS = "speed-up on posteriors", _ratio(s.POSTERIORS)
 _UNCOMPILED = "the same with no compiler", _ratio(s.POSTERIORS, s.NO_COMPILER)
 _BLACKJAX = "speed-up on BlackJAX", _against_blackjax
-_UNCOMPILED_SVI = "the same with no compiler", _ratio(s.PYRO, s.NO_COMPILER)
 _PYRO = "speed-up on Pyro", _ratio(s.PYRO)
-_ONE_RESTART = "the same with no compiler, one restart", _ratio(s.PYRO, s.ONE_RESTART)
+_ONE_RESTART = "the same with one restart", _ratio(s.PYRO, s.ONE_RESTART)
 
 TARGETS = [
     Target("small", *_POSTERIORS, 30),
@@ -57,10 +56,8 @@ TARGETS = [
     Target("resnet20", *_POSTERIORS, 1.1),
     Target("resnet20", "time ÷ plain SGD", _ratio(s.OURS, s.SGD), None, 1, at_most=True),
     Target("svi-small", *_PYRO, 25, 100),
-    Target("svi-small", *_UNCOMPILED_SVI, 10),
     Target("svi-small", *_ONE_RESTART, 10),
     Target("svi-fcnn", *_PYRO, 5, 10),
-    Target("svi-fcnn", *_UNCOMPILED_SVI, 4),
     Target("svi-fcnn", *_ONE_RESTART, 4),
     Target("quality", "ESS/s ÷ BlackJAX's", _ratio(s.OURS, s.BLACKJAX_LOOP, "ess_per_second"), 1),
     Target("cores", "speed-up on two free cores", _ratio(s.ONE_CORE, s.TWO_CORES), 1.7),
