@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bnnkit import likelihoods, nets, priors
+from bnnkit.evaluation import evaluate
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.mcmc import sgmcmc
 from bnnkit.mcmc.defaults import step_work
@@ -19,12 +20,14 @@ from bnnkit.schedules import Cyclical
 
 Task = Literal["regression", "classification"]
 
-_CHAINS, _CYCLES, _BURN_IN, _DRAWS = 8, 22, 2, 3
+_CHAINS, _KEPT_CYCLES, _DRAWS, _SHORTEST_CYCLE = 8, 20, 3, 10
 _STEPS_PER_ROW, _MOST_STEPS = 100, 30_000  # of one chain
-_FEWEST_STEPS = 10 * _CYCLES
 _WORK = 2e12  # of all chains, in multiplications: about two CPU minutes
 _FEWEST_AFFORDED = 5000  # full-batch steps. If the work buys fewer, minibatches get further.
-_FEWEST_ROWS_FOR_NOISE_MODEL = 250
+_FEWEST_ROWS_FOR_NOISE_MODEL = 150
+_HELD_OUT = 0.15
+_PILOT, _PILOT_TIME = 1 / 3, 0.2  # the shares of the steps, or of max_time, that each pilot takes
+_MARGIN = 0.05  # nats a row that varying noise must gain
 _MOST_TIES = 0.1  # the share of the rows that have the commonest target
 _OF_ONE_RUN = {"schedule", "cycles", "until", "init", "lr", "mass"}
 
@@ -47,20 +50,21 @@ def fit_table(
     What is given replaces the recipe's own choice. A `likelihood` comes with a `net` that suits it.
     `weights` are those of the rows, and `options` go to `sgmcmc`.
 
-    Real targets take two runs. A net that predicts its own noise can call a hard region noisy and
-    never learn it, so the first run fits the mean under one noise level, and the second goes on
-    from there with a noise that varies.
+    No noise model is best everywhere: a net that predicts its own noise can call a hard region
+    noisy and never learn it. So both models get a pilot run, and the one that better predicts some
+    held-out rows goes on with all rows. If that is the varying noise, half its chains start from
+    the other pilot, which has had to fit the hard regions.
     """
     seed, began = choose_seed(seed), time.monotonic()
     data = (x, y) if weights is None else (x, y, weights)
 
-    def model(net: nn.Module | None, outputs: int, likelihood: Likelihood) -> BNN:
+    def model(outputs: int, likelihood: Likelihood) -> BNN:
         with seeded(seed, torch.device("cpu")):
-            net = default_net(x.shape[1], outputs) if net is None else net
-        return lift(net, prior or default_prior(), likelihood)
+            module = default_net(x.shape[1], outputs) if net is None else net
+        return lift(module, prior or default_prior(), likelihood)
 
     outputs = 1 if task == "regression" else int(y.max()) + 1
-    bnn = model(net, outputs, likelihood or default_likelihood(task, y))
+    bnn = model(outputs, likelihood or default_likelihood(task, y))
     options = {"seed": seed, "progress": progress} | options
     steps = _steps(bnn, len(x)) if net is None and not _OF_ONE_RUN & options.keys() else None
     if steps is None:
@@ -68,16 +72,27 @@ def fit_table(
     options = {"chains": _CHAINS, "batch_size": None} | options
     seconds = options.pop("max_time", None)
     if task != "regression" or not _may_vary_noise(y):
-        return sgmcmc(bnn, data, **_length(steps, seconds, _CYCLES // 2), **options)
+        return sgmcmc(bnn, data, **_length(steps, seconds, burn_in=_KEPT_CYCLES // 2), **options)
 
-    half = {"schedule": Cyclical(_CYCLES, math.ceil(steps / 2 / _CYCLES), burn_in=_CYCLES - 1)}
-    first = sgmcmc(bnn, data, **({"max_time": seconds / 2} if seconds else half), **_apart(options))
-    if first.interrupted:
-        return first
-    varying = model(None, 2, likelihoods.Heteroscedastic(standardize=y))
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
+    held, used = order.tensor_split([round(_HELD_OUT * len(x))])
+    varying = model(2, likelihoods.Heteroscedastic(standardize=y))
+    length = _length(_PILOT * steps, seconds and _PILOT_TIME * seconds, burn_in=6, kept=2)
+    starts, losses, held_weights = [], [], None if weights is None else weights[held]
+    for number, candidate in enumerate([bnn, varying]):
+        rows = tuple(each[used] for each in data)
+        pilot = sgmcmc(candidate, rows, **length, **_of_pilot(options, number))
+        if pilot.interrupted:
+            return pilot
+        losses.append(evaluate(pilot.predict(x[held]), y[held], weights=held_weights)["nll"])
+        starts.append(_better_half(pilot))
+    if losses[1] + _MARGIN < losses[0]:
+        bnn, starts[0] = varying, _with_noise_output(starts[0], varying, float(y.std(correction=0)))
+    else:
+        starts[1] = starts[0]
+    start = Samples(bnn, {name: torch.cat([each[name] for each in starts]) for name in bnn.sites})
     left = seconds and max(seconds - (time.monotonic() - began), 1e-3)
-    start = _with_noise_output(first, varying, float(y.std(correction=0)))
-    return sgmcmc(varying, data, init=start, **_length(steps / 2, left), **options)
+    return sgmcmc(bnn, data, init=start, **_length((1 - _PILOT) * steps, left), **options)
 
 
 def default_net(inputs: int, outputs: int) -> nn.Module:
@@ -102,12 +117,13 @@ def _steps(bnn: BNN, rows: int) -> int | None:
     return int(min(afforded, _STEPS_PER_ROW * rows, _MOST_STEPS))
 
 
-def _length(steps: float, seconds: float | None, burn_in: int = _BURN_IN) -> dict[str, Any]:
+def _length(
+    steps: float, seconds: float | None, burn_in: int = 2, kept: int = _KEPT_CYCLES
+) -> dict[str, Any]:
     if seconds is not None:
         return {"max_time": seconds}
-    cycles = _CYCLES - _BURN_IN + burn_in
-    epochs = math.ceil(max(steps, _FEWEST_STEPS) / cycles)
-    return {"schedule": Cyclical(cycles, epochs, burn_in=burn_in, draws=_DRAWS)}
+    epochs = max(_SHORTEST_CYCLE, math.ceil(steps / (burn_in + kept)))
+    return {"schedule": Cyclical(burn_in + kept, epochs, burn_in=burn_in, draws=_DRAWS)}
 
 
 def _may_vary_noise(y: Tensor) -> bool:
@@ -116,21 +132,28 @@ def _may_vary_noise(y: Tensor) -> bool:
     return len(y) >= _FEWEST_ROWS_FOR_NOISE_MODEL and commonest <= _MOST_TIES * len(y)
 
 
-def _apart(options: dict[str, Any]) -> dict[str, Any]:
-    """The first run's checkpoint lies beside the second's."""
-    if options.get("checkpoint") is None:
-        return options
-    path = Path(options["checkpoint"])
-    return options | {"checkpoint": path.with_stem(f"{path.stem}.start")}
+def _of_pilot(options: dict[str, Any], number: int) -> dict[str, Any]:
+    """A pilot run has starts and a checkpoint of its own."""
+    own = options | {"seed": options["seed"] ^ (number + 1)}
+    if options.get("checkpoint") is not None:
+        path = Path(options["checkpoint"])
+        own["checkpoint"] = path.with_stem(f"{path.stem}.pilot{number}")
+    return own
 
 
-def _with_noise_output(first: Samples, varying: BNN, y_std: float) -> Samples:
-    """Each chain's last draw, with a second output that gives every row the noise of that draw."""
-    last = {name: draws[:, -1:] for name, draws in first.weights.items()}
-    noise = last.pop("log_noise").exp() / y_std
-    weight, bias = last["head.weight"], last["head.bias"]
-    last["head.weight"] = torch.cat([weight, torch.zeros_like(weight)], dim=2)
-    last["head.bias"] = torch.cat([bias, noise + (-(-noise).expm1()).log()], dim=2)
-    shapes = {name: site.shape for name, site in varying.sites.items()}
+def _better_half(pilot: Samples) -> dict[str, Tensor]:
+    """The last draws of the chains that fit best, as some are slow to find the fine structure."""
+    fits = pilot.stats.get("log_likelihood", torch.zeros(pilot.chains, 1)).mean(1)
+    best = fits.topk(math.ceil(pilot.chains / 2)).indices.tolist()
+    return {name: draws[best, -1:] for name, draws in pilot.weights.items()}
+
+
+def _with_noise_output(last: dict[str, Tensor], varying: BNN, y_std: float) -> dict[str, Tensor]:
+    """With a second output, whose softplus gives every row the noise of the draw."""
+    noise, weight = last["log_noise"].exp() / y_std, last["head.weight"]
+    last = last | {
+        "head.weight": torch.cat([weight, torch.zeros_like(weight)], dim=2),
+        "head.bias": torch.cat([last["head.bias"], noise + (-(-noise).expm1()).log()], dim=2),
+    }
     # A prior may have a scale for each weight of the head.
-    return Samples(varying, {n: w.expand(-1, -1, *shapes[n]) for n, w in last.items()})
+    return {name: last[name].expand(-1, -1, *site.shape) for name, site in varying.sites.items()}

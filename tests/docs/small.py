@@ -14,7 +14,7 @@ SHORT_DEFAULTS = {
     "bnnkit.mcmc.samplers.langevin._WINDOWS": (5, 5, 10, 10),
     "bnnkit.mcmc.samplers.isokinetic._WINDOWS": (5, 5, 10, 10),
     "bnnkit.estimators.recipe._MOST_STEPS": 44,
-    "bnnkit.estimators.recipe._FEWEST_STEPS": 110,
+    "bnnkit.estimators.recipe._SHORTEST_CYCLE": 3,
     "bnnkit.variational.fitting._STEPS_PER_CYCLE": 6,
     "bnnkit.baselines.training._FEWEST_STEPS": 60,
     "bnnkit.diagnostics.mixing.MOST_ROWS": 10,

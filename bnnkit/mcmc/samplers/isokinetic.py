@@ -137,7 +137,8 @@ class Isokinetic(Sampler):
         gain = 1.0 if block.windows else min(0.5, 2 * len(factors) / window)
         change = ((expected / self._variance).log() / 6).clamp(-1.0, 0.4)
         state.step_size *= (gain * change).exp()
-        state.basis.observe(self.target.evaluate().gradient)
+        all_rows = next(self.target.run.batches.epoch(len(change)))
+        state.basis.observe(self.target.gradient(all_rows)[1])
         if block.steps[-1].ends_cycle if block.windows else state.steps_in_window >= window:
             state.basis.update()
             growth = self._precondition()
