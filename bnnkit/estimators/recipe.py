@@ -21,10 +21,10 @@ from bnnkit.schedules import Cyclical
 Task = Literal["regression", "classification"]
 
 _CHAINS, _KEPT_CYCLES, _DRAWS, _SHORTEST_CYCLE = 8, 20, 3, 10
-_STEPS_PER_ROW, _MOST_STEPS = 100, 30_000  # of one chain
-_WORK = 2e12  # of all chains, in multiplications: about two CPU minutes
+_STEPS_PER_ROW, _MOST_STEPS = 70, 24_000  # of one chain
+_WORK = 1.2e12  # of all chains, in multiplications: about two CPU minutes
 _FEWEST_AFFORDED = 5000  # full-batch steps. If the work buys fewer, minibatches get further.
-_FEWEST_ROWS_FOR_NOISE_MODEL = 150
+_FEWEST_ROWS_FOR_NOISE_MODEL, _FEWEST_SECONDS_FOR_PILOTS = 150, 15
 _HELD_OUT = 0.15
 _PILOT, _PILOT_TIME = 1 / 3, 0.2  # the shares of the steps, or of max_time, that each pilot takes
 _MARGIN = 0.05  # nats a row that varying noise must gain
@@ -71,7 +71,8 @@ def fit_table(
         return sgmcmc(bnn, data, **options)
     options = {"chains": _CHAINS, "batch_size": None} | options
     seconds = options.pop("max_time", None)
-    if task != "regression" or not _may_vary_noise(y):
+    is_hurried = seconds is not None and seconds < _FEWEST_SECONDS_FOR_PILOTS
+    if task != "regression" or is_hurried or not _may_vary_noise(y):
         return sgmcmc(bnn, data, **_length(steps, seconds, burn_in=_KEPT_CYCLES // 2), **options)
 
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
