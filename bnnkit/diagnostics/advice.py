@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bnnkit.diagnostics.causes import MOST_INFLATION
 from bnnkit.diagnostics.mixing import GLOBALS, MIN_DRAWS, Mixing, arviz_statistic
 from bnnkit.diagnostics.verdict import Cause, Diagnostics
 from bnnkit.posterior.mass import matrix_of
@@ -61,6 +62,9 @@ def next_step(samples: Samples, found: Diagnostics, prediction: Prediction | Non
         if not untuned:
             return NextStep(obstacle="No option will help. Scale the data to about 1.")
         return NextStep(carried | untuned)
+    inflation = (found.dynamics and found.dynamics.inflation) or 0.0
+    if settings["sampler"] == "isokinetic" and inflation > MOST_INFLATION:
+        carried["sampler"] = "langevin"  # No option shortens the isokinetic step.
     start: Any = samples
     if mixing.chains < 2:
         carried["chains"], start = 4, "fresh"

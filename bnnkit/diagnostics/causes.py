@@ -20,6 +20,7 @@ _FEWEST_RENEWALS = 2.0  # of the momentum between two draws, for a fault in it t
 _POOR_BY = 3.0  # sds of the other chains' log-likelihood
 _LEAST_GAP = 1.0  # nats
 _TUNE_LR = "leave lr out to have it tuned"
+_OTHER_SAMPLER = 'pass sampler="langevin"'
 _LONGER_CYCLES, _LARGER_BATCHES = "run more epochs per cycle", "use a larger batch_size"
 
 
@@ -30,7 +31,8 @@ def with_causes(found: Diagnostics, dynamics: Dynamics | None, has_lr: bool = Tr
     if dynamics is not None:
         # As for the temperatures: in a very short run an error is a guess, so a fault only warns.
         gravity = Status.FAILED if found.mixing.draws >= MIN_DRAWS else Status.WARNING
-        own += [*_check_step(dynamics), *_check_minibatches(dynamics, found.temperatures, gravity)]
+        own += _check_step(dynamics, has_lr)
+        own += _check_minibatches(dynamics, found.temperatures, gravity)
         if dynamics.settling is not None:
             own.append(_check_settling(dynamics.settling, gravity))
     short_step: list[Finding] = []
@@ -65,13 +67,13 @@ def _without(findings: list[Finding], *remedies: str) -> list[Finding]:
     ]
 
 
-def _check_step(dynamics: Dynamics) -> Iterator[Finding]:
+def _check_step(dynamics: Dynamics, has_lr: bool) -> Iterator[Finding]:
     if dynamics.inflation is not None and dynamics.inflation > MOST_INFLATION:
         yield Finding(
             Status.FAILED,
             f"The step is too long: it widens the variance of the stiffest direction by about "
             f"{dynamics.inflation:.0%} (limit {MOST_INFLATION:.0%}).",
-            (LOWER_LR, _TUNE_LR, "pass metropolis=True"),
+            (LOWER_LR, _TUNE_LR, "pass metropolis=True") if has_lr else (_OTHER_SAMPLER,),
             Cause.HOT,
         )
     if dynamics.acceptance is not None:

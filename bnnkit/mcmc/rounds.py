@@ -232,7 +232,7 @@ class Rounds:
         if (length := int(epochs / cycles - overhead)) < shortest:
             length, draws = shortest, 1
             cycles = max(1, int(epochs / (length + _EPOCHS_PER_DRAW)))
-        return Cyclical(cycles, length, draws=draws)
+        return Cyclical(cycles, length, draws=draws, burn_in=max(cycles // 6, min(1, cycles - 1)))
 
     def _next(self, schedule: Cyclical, retuned: dict[str, Any] | None = None) -> None:
         state, candidates = self.state, (self._samples(), self._earlier)

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from bnnkit.data.batches import Batch
+from bnnkit.data.batches import ArrayRows, Batch
 from bnnkit.gradients.joint import JointGradient
 from bnnkit.gradients.native.kernel import Kernel
 from bnnkit.gradients.native.steps import Steps, knows_steps
@@ -17,6 +17,7 @@ from bnnkit.model.scales import noncentred_log_prior
 from bnnkit.run.context import Run
 
 _VALUES_IN_GROUP = 2**17
+_LONG_TABLE = 20_000  # rows
 
 
 class Evaluation(NamedTuple):
@@ -51,10 +52,22 @@ class Target:
     def evaluate(self) -> Evaluation:
         gradient = torch.zeros_like(self.position)
         log_likelihood = gradient.new_zeros(len(gradient), dtype=torch.float64)
-        for batch in self.run.batches.epoch(len(gradient)):
+        for batch in self._all_rows():
             share = batch.y.shape[1] / self.run.num_rows
             log_likelihood += self.joint.add_to(gradient, batch, share)
         return Evaluation(log_likelihood, self.log_prior(), gradient)
+
+    def _all_rows(self) -> Iterator[Batch]:
+        """On a long table, reading small shuffled batches costs far more than the kernel's work."""
+        batches, chains = self.run.batches, len(self.position)
+        if self.run.num_rows <= _LONG_TABLE or batches.per_epoch == 1 or self.kernel is None:
+            return batches.epoch(chains)
+        rows = batches.rows
+        assert isinstance(rows, ArrayRows)
+        assert isinstance(rows.x, Tensor)
+        size = max(batches.batch_size, _VALUES_IN_GROUP // rows.x[0].numel())
+        pieces = zip(rows.x.split(size), rows.y.split(size), strict=True)
+        return (Batch(*(t.expand(chains, *t.shape) for t in piece)) for piece in pieces)
 
     def log_prior(self) -> Tensor:
         sites, views = self.run.bnn.sites, self.run.layout.views

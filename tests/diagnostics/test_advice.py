@@ -72,6 +72,11 @@ def test_a_sampler_without_momenta_or_lr_is_told_of_neither():
     assert (found.verdict, directions(found)) == ("not converged", set())
 
 
+def test_too_long_a_step_that_no_option_sets_names_the_other_sampler():
+    found = with_causes(unmixed(), dynamics(inflation=1.0), has_lr=False)
+    assert found.reasons[0].endswith('. Pass sampler="langevin".')
+
+
 def test_the_remedies_that_are_left_read_as_a_sentence():
     assert unmixed().reasons[0].endswith(". Run more epochs per cycle, or raise lr.")
     heated = with_causes(unmixed(), dynamics(heat=3.0))

@@ -140,3 +140,14 @@ def test_a_huge_step_raises_with_the_chain_and_the_step(prior):
 def test_senseless_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         sample(bk.lift(dense()), example("dense")[1:], **options)
+
+
+def test_the_records_of_a_long_table_cover_every_row():
+    x = torch.randn(20_500, 10)
+    data, net = (x, x[:, 0]), nn.Sequential(nn.Linear(10, 3), nn.Tanh(), nn.Linear(3, 1))
+    bnn = bk.lift(net, likelihood=bk.likelihoods.Gaussian(1.0))
+    options = {"schedule": bk.schedules.Cyclical(1, 1), "compile": True, "progress": False}
+    samples = bk.sgmcmc(bnn, data, seed=0, **options)
+    assert samples.settings["gradient"] == "C++ kernel"
+    expected = samples.log_likelihood(data).double()
+    assert torch.allclose(samples.stats["log_likelihood"], expected, rtol=1e-5)
