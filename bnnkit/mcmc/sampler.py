@@ -126,7 +126,7 @@ def sgmcmc(
         batching["all_rows_if_dense"] = defaults.most_isokinetic_rows(bnn)
     shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
     bnn = on_any_scale(with_names_of(bnn, init), lr, mass)
-    with drive("sgmcmc", bnn, data, shared, **batching) as driver:
+    with drive("sgmcmc", bnn, data, shared, "sample", **batching) as driver:
         kind = choice.chosen(sampler, driver.run)
         linear = applicable(driver, data, shared, lr, mass) if kind is Langevin else None
         run, kind = driver.run, kind if linear is None else LinearLangevin
