@@ -12,6 +12,7 @@ from bnnkit.run.divergence import Watch
 from bnnkit.schedules import Cyclical
 
 _MOST_RETRIES = 8
+_ENDS = 9  # steps at either end of a block, whose median is its fit there
 # Rises of a likelihood's log scale that mean a lost fit, beyond this many sds of its posterior.
 _LEAP_IN_BLOCK, _LEAP_IN_CYCLE, _LEAP_AT_GIVEN_LR, _LEAP_SDS = 1.0, 2.0, 10.0, 8.0
 
@@ -27,6 +28,10 @@ class Recovery:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler, self._target = sampler, sampler.target
         self._is_tuned = sampler.plan.lr is None
+        run = self._target.run
+        likelihood, self._largest_fall = run.bnn.likelihood, None
+        if self._is_tuned and likelihood.task == "regression" and likelihood.coupled_dim:
+            self._largest_fall = _LEAP_IN_CYCLE * next(run.batches.in_order()).y.numel()
         fix = "Lower lr, or leave it out to have it tuned."
         if self._is_tuned:
             fix = "Pass a small lr, or scale the inputs and the targets to about 1."
@@ -83,4 +88,9 @@ class Recovery:
         values = self._sampler.advance(block)
         self.state.watch.look_at(values, self._target.position)
         self.require(self._sampler.is_stable(), "its energy has run away")
+        if self._largest_fall is not None and len(values) >= 2 * _ENDS:
+            # Noise that the net predicts can soak up a throw too, and has no site to show it.
+            first, last = (part.median(0).values for part in (values[:_ENDS], values[-_ENDS:]))
+            fall = torch.minimum(first, last.max()) - last
+            self.require(fall < self._largest_fall, "its predicted noise has run away")
         return values

@@ -162,7 +162,7 @@ def sgmcmc(
 
         def find_data() -> None:
             disperse(target)
-            descend(target, steps, _SHARE_OF_TIME * (goal.max_time or math.inf))
+            descend(target, first, _SHARE_OF_TIME * (goal.max_time or math.inf))
 
         def build(schedule: Schedule, tuning: dict[str, Any], number: int) -> Chains:
             own = plan_of(schedule, tuning) if number else replace(plan, schedule=schedule)

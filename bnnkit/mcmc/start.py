@@ -8,10 +8,12 @@ import torch
 from bnnkit.mcmc.target import Target
 from bnnkit.model.bnn import BNN
 from bnnkit.model.scales import scale_sites
+from bnnkit.schedules import Cyclical, Schedule
 
 _WIDENINGS = (1.0, 0.5, 0.25)  # of the way from He's scale to the prior's, in logs
 _WIDER = 2.0  # times the start's spread, from which a prior counts as wide
-_MOST_STEPS, _FEWEST_STEPS, _SHARE_OF_RUN = 500, 20, 0.05
+_MOST_STEPS, _FEWEST_STEPS = 500, 20
+_SHARE_OF_CYCLE, _SHARE_OF_RUN = 0.4, 0.05  # More cycles must not change how a run began.
 _MOST_WORK = 2e10  # rows × weights × steps. Larger nets find the data as they warm up.
 _RATE = 0.03  # Adam's largest step, in sds of a fresh start
 _DECAYS = 0.9, 0.99
@@ -46,11 +48,13 @@ def disperse(target: Target) -> None:
     position[is_open] = narrow[is_open]
 
 
-def descend(target: Target, run_steps: int, seconds: float) -> None:
+def descend(target: Target, schedule: Schedule, seconds: float) -> None:
     """Adam with a cosine rate. The latent scales stay, as their mode is not where they belong."""
     run, position = target.run, target.position
     work = run.batches.batch_size * position.numel()
-    steps = int(min(_MOST_STEPS, _SHARE_OF_RUN * run_steps, _MOST_WORK / work))
+    share = _SHARE_OF_CYCLE if isinstance(schedule, Cyclical) else _SHARE_OF_RUN
+    planned = share * schedule.epochs * run.batches.per_epoch
+    steps = int(min(_MOST_STEPS, planned, _MOST_WORK / work))
     if steps < _FEWEST_STEPS or not has_hidden_layer(run.bnn):
         return
     fixed, deadline = scale_sites(run.bnn.sites), time.monotonic() + seconds

@@ -30,7 +30,7 @@ def small_net(prior, rows=30, outputs=1):
         ("C++ kernel", Cyclical(43, 60, burn_in=3), 1.0),
         ("C++ kernel", Cyclical(43, 60, burn_in=3), 0.1),
         ("C++ kernel", Constant(3000, draws=40), 1.0),
-        ("traced", Cyclical(21, 30, burn_in=1), 0.1),
+        ("traced", Cyclical(21, 25, burn_in=1), 0.1),
     ],
 )
 def test_linear_regression(path, schedule, temperature):

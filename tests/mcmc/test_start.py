@@ -39,3 +39,11 @@ def test_a_deep_narrow_heteroscedastic_net_finds_the_data(sampler):
     for chain in range(4):
         outputs = samples.net(chain, -1)(x)[:, 0].detach() * y.std() + y.mean()
         assert (outputs - mean).square().mean().sqrt() < 0.4 * mean.std()
+
+
+def test_a_start_that_overfits_pure_noise_is_no_blow_up():
+    x, y = torch.randn(30, 5), torch.randn(30)
+    bnn = bk.lift(bk.nets.fcnn(5, 1, width=50), likelihood=bk.likelihoods.Gaussian(standardize=y))
+    samples = bk.sgmcmc(bnn, (x, y), schedule=Cyclical(6, 1500), seed=0, progress=False)
+    assert samples.settings["retries"] == 0
+    assert samples.weights["log_noise"].exp().median() > 0.1
