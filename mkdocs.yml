@@ -57,6 +57,7 @@ nav:
   - Methods:
       - docs/methods.md
       - docs/sampling.md
+      - docs/quality.md
       - docs/convergence.md
       - docs/guides.md
       - docs/laplace.md
