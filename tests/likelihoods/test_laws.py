@@ -155,7 +155,8 @@ def test_a_custom_gaussian_is_the_built_in_one(method):
         bnn = bk.lift(net, likelihood=likelihood)
         if method == "laplace":
             return bk.guides.laplace(bnn, (x, y), structure="full", **options)
-        return bk.sgmcmc(bnn, (x, y), schedule=bk.schedules.Cyclical(4, 30), **options)
+        same_steps = {"schedule": bk.schedules.Cyclical(4, 30), "sampler": "langevin", "mass": 1.0}
+        return bk.sgmcmc(bnn, (x, y), **same_steps, **options)
 
     own, custom = fit(Gaussian(0.5)), fit(Custom(lambda f: td.Normal(f, 0.5)))
     if method == "laplace":
