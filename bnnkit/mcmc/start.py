@@ -12,6 +12,7 @@ from bnnkit.schedules import Cyclical, Schedule
 
 _WIDENINGS = (1.0, 0.5, 0.25)  # of the way from He's scale to the prior's, in logs
 _WIDER = 2.0  # times the start's spread, from which a prior counts as wide
+_SLACK_IF_SHALLOW = 3  # A wrong answer costs twice as much as the mean, and cannot explode.
 _MOST_STEPS, _FEWEST_STEPS = 500, 20
 _SHARE_OF_CYCLE, _SHARE_OF_RUN = 0.4, 0.05  # More cycles must not change how a run began.
 _MOST_WORK = 2e10  # rows × weights × steps. Larger nets find the data as they warm up.
@@ -40,7 +41,8 @@ def disperse(target: Target) -> None:
     centre = run.layout.flatten({name: s.loc.expand(s.shape) for name, s in sites.items()})
     batch = next(run.batches.endless(len(position)))
     narrow, fit = position.clone(), target.gradient(batch)[0]
-    least = fit - fit.abs().mean().clamp(min=batch.y.shape[1])
+    slack = 1 if has_hidden_layer(run.bnn) else _SLACK_IF_SHALLOW
+    least = fit - slack * fit.abs().mean().clamp(min=batch.y.shape[1])
     is_open = torch.ones_like(fit, dtype=torch.bool)
     for power in _WIDENINGS:
         position[is_open] = torch.lerp(centre, narrow[is_open], ratio**power)

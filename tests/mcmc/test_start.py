@@ -23,7 +23,7 @@ def test_chains_start_as_far_apart_as_a_wide_prior():
     bnn = bk.lift(Sine(), bk.priors.Gaussian(5.0), bk.likelihoods.Gaussian(0.1))
     samples = bk.sgmcmc(bnn, (x, y), chains=64, schedule=Cyclical(2, 50), seed=0, progress=False)
     last = samples.weights["frequency"][:, -1, 0]
-    assert last.std() > 2
+    assert last.std() > 3.5  # The prior has 5, with a standard error of 0.44.
     assert ((last - 4).abs() < 0.05).any()
 
 
