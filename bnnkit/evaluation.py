@@ -54,7 +54,7 @@ def evaluate(
                 "Make both with the same posterior."
             )
     read = _class_scores if prediction.task == "classification" else _regression_scores
-    scores_at, counts = read(prediction, with_weights(y, weights))
+    scores_at, counts = read(prediction, with_weights(y, weights, index=prediction.index))
     scores = scores_at(...)
     if ood is not None and prediction.task == "classification":
         scores["ood_auroc"] = metrics.ood_auroc(prediction, ood)

@@ -93,7 +93,7 @@ def open_data(data: Any) -> tuple[Any, Any] | LazyRows:
             "x and y have the same index in different orders, so their rows may not belong "
             "together. Pass y.loc[x.index], or y.to_numpy() to pair them by position."
         )
-    return x, with_weights(y, *weights)
+    return x, with_weights(y, *weights, index=x.index if is_pandas(x) else None)
 
 
 def held_out(data: Any) -> tuple[Any, Any]:

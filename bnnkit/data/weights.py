@@ -40,13 +40,16 @@ def apart(y: Any) -> tuple[Any, Any]:
     return (y.y, y.weights) if isinstance(y, Weighted) else (y, None)
 
 
-def with_weights(y: Any, weights: Any = None) -> Any:
+def with_weights(y: Any, weights: Any = None, *, index: Any = None) -> Any:
+    """`index` is that of x, which stands in if y has none."""
     if weights is None:
         return y
-    if is_pandas(y) and is_reordered(y.index, weights):
+    name, index = ("y", y.index) if is_pandas(y) else ("x", index)
+    if is_reordered(index, weights):
         raise ValueError(
-            "y and weights have the same index in different orders, so their rows may not belong "
-            "together. Pass weights.loc[y.index], or weights.to_numpy() to pair them by position."
+            f"{name} and weights have the same index in different orders, so their rows may not "
+            f"belong together. Pass weights.loc[{name}.index], or weights.to_numpy() to pair them "
+            "by position."
         )
     return Weighted(y, weights)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from bnnkit.data.weights import per_term
 from bnnkit.diagnostics.verdict import Finding, Status
 from bnnkit.posterior.base import make_prediction
 from bnnkit.posterior.prediction import Prediction, RegressionPrediction, under
@@ -56,7 +57,8 @@ def check_tails(prediction: Prediction, y: object) -> Iterator[Finding]:
         return
     targets, weights = prediction.targets(y)
     losses = -prediction.mixture.log_density(targets)
-    losses = losses if weights is None else losses.where(weights > 0, math.nan)
+    if weights is not None:
+        losses = losses.where(per_term(weights, losses.ndim) > 0, math.nan)
     excess = (losses - losses.nanmedian()).nan_to_num(0.0).reshape(len(losses), -1).amax(1)
     if (worst := float(excess.max())) > max(_FAR_NATS, _FAR_SHARE * float(losses.isfinite().sum())):
         yield Finding(

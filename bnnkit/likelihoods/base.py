@@ -1,5 +1,6 @@
 """What every likelihood provides."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -93,6 +94,10 @@ class Likelihood(ABC):
         """What is inferred beside the weights: logs of scales, with one entry per target column."""
         return {}
 
+    def site_centre(self, name: str, like: Tensor) -> Tensor:
+        """The log of a site's prior median, with the dtype and device of `like`."""
+        return like.new_tensor(self.sites()[name].median).log().view(-1)
+
     def parameters(self, outputs: Tensor, *sites: Tensor) -> tuple[Tensor, ...]:
         """The arguments of `distribution`, each with the rows first: the outputs and the scales."""
         return outputs, *(site.exp().expand(self.target_shape(outputs.shape)) for site in sites)
@@ -107,6 +112,13 @@ class Likelihood(ABC):
     def log_prob(self, outputs: Tensor, y: Tensor, *sites: Tensor) -> Tensor:
         """Log density of each target."""
         return self.law(outputs, *sites).log_prob(y)
+
+    def without_empty_rows(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        """Outputs of 1 in rows that have no weight. No data holds the net's own back there, and
+        the gradient of a density that overflows is NaN even under a weight of 0.
+        """
+        has_weight = (weights > 0).reshape(len(weights), -1).any(1)
+        return torch.where(has_weight.view(-1, *[1] * (outputs.ndim - 1)), outputs, 1.0)
 
     def check_outputs(self, outputs: Tensor) -> None:  # noqa: B027
         """Refuse outputs that are not what this likelihood was told to expect."""
@@ -130,6 +142,15 @@ class Likelihood(ABC):
                 rule = "Counts are whole numbers from 0"
             fix = "Correct it, or use another likelihood."
             refuse_rows(targets, ~allowed.check(targets), rule, fix)
+            # torch counts 0 into the support of Gamma, and 0 and 1 into that of Beta.
+            ends = (getattr(allowed, end, math.nan) for end in ("lower_bound", "upper_bound"))
+            at_end = torch.stack([targets == end for end in ends]).any(0)
+            if not allowed.is_discrete and at_end.any():
+                like = laws.mean_and_sd(law, targets)[0]
+                terms = [each.log_prob(targets.to(like)).cpu() for each in (law, other)]
+                rule = "The law has no finite density at the ends of its range"
+                fix = "Move such targets inside it, or use a law that gives them a probability."
+                refuse_rows(targets, at_end & ~torch.stack(terms).isfinite().all(0), rule, fix)
         return targets
 
     def weighted_targets(
@@ -175,6 +196,8 @@ class Likelihood(ABC):
         """What R̂ compares on one row of a prediction or, for None, what all rows share."""
         if row is None:
             return {}
+        if self.task == "classification":
+            return {"logit": self._centred_logits(prediction, row)}
         mean, log_noise = prediction.draws[:, row], prediction.noise[:, row].double().log()
         found = {"mean": Quantity(mean, mean.abs().amax(0))}
         if log_noise.isfinite().all():
@@ -216,6 +239,15 @@ class Likelihood(ABC):
         """The JSON keywords that build it again. None if it holds code, which files cannot."""
         return None
 
+    def _centred_logits(self, prediction: Any, row: int) -> Quantity:
+        outputs = prediction.draws[:, row].double()
+        # Without the floor, a class masked by -inf or -1e9 would swamp the centring.
+        floor = math.log(torch.finfo(prediction.probs.dtype).tiny)
+        log_probs = self.log_probs(outputs).clamp(min=floor)
+        logits = log_probs - log_probs.mean(-1, keepdim=True)
+        first = int(logits.shape[-1] == 2)  # Of two centred logits, one only mirrors the other.
+        return Quantity(logits, outputs.max().abs() + log_probs.abs().max(), first)
+
     def _example_law(self, output_shape: Sequence[int], value: float) -> Distribution:
         return self.law(torch.full(output_shape, value), *(torch.zeros(1) for _ in self.sites()))
 
@@ -239,6 +271,9 @@ class BuiltIn(Likelihood):
 
     def __post_init__(self) -> None:
         check_choice("missing", self.missing, ("raise", "skip"))
+
+    def without_empty_rows(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        return outputs  # These densities overflow only once the net has run away.
 
     def options(self) -> dict[str, Any] | None:
         return {name: value for name, value in asdict(self).items() if name in self._stated()}

@@ -1,6 +1,5 @@
 """Likelihoods of class labels."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from bnnkit.checks import check_choice, check_positive, listed
 from bnnkit.data.labels import Classes, class_indices, find_classes
 from bnnkit.data.weights import Weighted, apart, fill_labels, times, weighted_labels
 from bnnkit.errors import warn
-from bnnkit.likelihoods.base import BuiltIn, Likelihood, Quantity
+from bnnkit.likelihoods.base import BuiltIn, Likelihood
 from bnnkit.likelihoods.fisher import Fisher, SoftmaxFisher
 
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Slice", "Reshape", "Alias", "Clone")
@@ -86,17 +85,6 @@ class Classification(BuiltIn):
 
     def distribution(self, *parameters: Tensor) -> dist.Categorical:
         return dist.Categorical(logits=parameters[0])
-
-    def quantities(self, prediction: Any, row: int | None) -> dict[str, Quantity]:
-        if row is None:
-            return {}
-        outputs = prediction.draws[:, row].double()
-        # Without the floor, a class masked by -inf or -1e9 would swamp the centring.
-        floor = math.log(torch.finfo(prediction.probs.dtype).tiny)
-        log_probs = self.log_probs(outputs).clamp(min=floor)
-        logits = log_probs - log_probs.mean(-1, keepdim=True)
-        first = int(logits.shape[-1] == 2)  # Of two centred logits, one only mirrors the other.
-        return {"logit": Quantity(logits, outputs.max().abs() + log_probs.abs().max(), first)}
 
     def unexplained(self, outputs: Tensor, y: Tensor, weights: Tensor) -> Tensor:
         shares = y.long().flatten().bincount(weights.flatten()) / weights.sum()

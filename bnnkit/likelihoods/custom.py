@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from bnnkit.likelihoods.base import BuiltIn
+from bnnkit.errors import warn
+from bnnkit.likelihoods import laws
+from bnnkit.likelihoods.base import BuiltIn, Likelihood
 from bnnkit.metrics.mixture import GaussianMixture, Mixture
 
 
@@ -50,6 +52,9 @@ class Custom(BuiltIn):
     def log_prob(self, outputs: Tensor, y: Tensor) -> Tensor:
         return self.law(outputs.to(y.dtype)).log_prob(y)
 
+    def without_empty_rows(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        return Likelihood.without_empty_rows(self, outputs, weights)
+
     def check_outputs(self, outputs: Tensor) -> None:
         self._seen["like"] = outputs.detach().new_ones(())
         try:
@@ -58,7 +63,8 @@ class Custom(BuiltIn):
             raise ValueError(
                 f"Custom's function fails on the net's outputs, of shape {tuple(outputs.shape)}: "
                 f"{str(error).splitlines()[0]} It must take any real values, so pass a scale "
-                "through softplus or exp."
+                "through softplus or exp. It also gets any batch of rows, so what is known per "
+                "row, such as an exposure, must come through the net."
             ) from error
         shape = (*law.batch_shape, *law.event_shape)
         if law.batch_shape[:1] != outputs.shape[:1] or shape != self.target_shape(outputs.shape):
@@ -66,6 +72,14 @@ class Custom(BuiltIn):
                 f"For outputs of shape {tuple(outputs.shape)}, Custom's function gives a law of "
                 f"shape {shape} with the batch shape {tuple(law.batch_shape)}. Both must have the "
                 "rows first, and nowhere else. Check that its arguments have the same shape."
+            )
+        with torch.enable_grad():
+            is_trainable = laws.needs_gradient(self.law(outputs.detach()))
+        if is_trainable:
+            warn(
+                "Custom's function uses a tensor that requires a gradient, but only the net's "
+                "weights are inferred, so it keeps its value. Make it an output of the net, or a "
+                "site of a subclass of Likelihood. If it is meant to be fixed, detach it."
             )
 
     def target_shape(self, output_shape: Sequence[int]) -> tuple[int, ...]:

@@ -32,11 +32,21 @@ def unvalidated(build: Callable[..., Distribution], *parameters: Tensor) -> Any:
     finally:
         with _LOCK:
             Distribution.set_default_validate_args(_VALIDATING.pop() and not _VALIDATING)
+    for part in _parts(law):
+        part._validate_args = False
+    return law
+
+
+def needs_gradient(law: Distribution) -> bool:
+    values = (value for part in _parts(law) for value in vars(part).values())
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def _parts(law: Distribution) -> list[Distribution]:
     parts = [law]
     for part in parts:
-        part._validate_args = False
         parts += [inner for inner in vars(part).values() if isinstance(inner, Distribution)]
-    return law
+    return parts
 
 
 def nodes(law: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:

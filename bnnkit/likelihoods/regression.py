@@ -132,6 +132,12 @@ class Homoscedastic(Regression):
         median = tuple(std / math.e for std in self.scaling.std) if self.standardize else 1 / math.e
         return {"log_noise": self.noise_prior or ScalePrior(median)}
 
+    def site_centre(self, name: str, like: Tensor) -> Tensor:
+        if self.sites() != Homoscedastic.sites(self) or self.noise_prior:
+            return super().site_centre(name, like)
+        # To the last bit as in version 1 checkpoints, which hold a checksum of their start.
+        return like.new_tensor(self.scaling.std).log() - 1
+
     def quantities(self, prediction: Any, row: int | None) -> dict[str, Quantity]:
         found = super().quantities(prediction, row or 0)
         kinds = self.sites() if row is None else ["mean"]

@@ -137,6 +137,8 @@ class BNN(PyroModule):
     def pointwise(self, outputs: Tensor, y: Tensor, weights: Weights) -> Tensor:
         """log p(y | outputs) times the weight of each target, for a `y` from `targets`."""
         y, counts = self.unpack(y, outputs.shape)
+        if counts is not None:
+            outputs = self.likelihood.without_empty_rows(outputs, counts)
         return times(counts, self.likelihood.log_prob(outputs, y, *self.likelihood_values(weights)))
 
     def unpack(self, y: Tensor, output_shape: Sequence[int]) -> tuple[Tensor, Tensor | None]:

@@ -78,7 +78,7 @@ def assemble(module: nn.Module, sites: dict[str, Site], likelihood: Likelihood) 
     sites = sites | scale_sites(sites)
     like = next(iter(sites.values())).loc
     for name, prior in likelihood.sites().items():
-        loc, std = like.new_tensor(prior.median).log().view(-1), prior.log_std
+        loc, std = likelihood.site_centre(name, like), prior.log_std
         # The number of columns may be a guess, which each method corrects by y.
         guess = math.prod(likelihood.target_shape((1, last_width(module))))
         shape = loc.shape if isinstance(prior.median, tuple) else torch.Size([guess])

@@ -21,6 +21,7 @@ from bnnkit.storage.identity import OTHER_OUTPUTS, agree, leaf_layers
 _WIDE = 16.0  # times the made-up rows
 _PATTERN = 0.3  # of the prior's std
 _NUDGE = 3e-4  # of the weights: more than another device's rounding
+_TARGETS = 4  # made-up ones, for each made-up row
 _FAMILIES = {"prior": priors, "likelihood": likelihoods}
 
 
@@ -33,6 +34,8 @@ def record_model(bnn: BNN) -> tuple[dict[str, Tensor], dict[str, Any]]:
     example = bnn.schema.example
     if example is not None and (outputs := _outputs_for(bnn, example)) is not None:
         tensors["example_outputs"] = outputs
+        if "custom" in record_value("likelihood", bnn.likelihood):
+            tensors |= _example_of_likelihood(bnn, outputs)
         if (outputs := _outputs_for(bnn, example, is_wide=True)) is not None:
             tensors["wide_outputs"] = outputs
         tensors |= nest("example", example) if isinstance(example, dict) else {"example": example}
@@ -82,6 +85,11 @@ def restore_model(net: nn.Module, tensors: dict[str, Tensor], record: dict[str, 
             if outputs is None or not agree(tensors[name], outputs):
                 fix = "Check its activations, its layers' options and its forward method."
                 _refuse([OTHER_OUTPUTS], fix)
+    if "example_targets" in tensors:
+        found = _example_of_likelihood(bnn, tensors["example_outputs"], tensors["example_targets"])
+        if not found or not agree(tensors["example_log_probs"], found["example_log_probs"]):
+            other = "for the same outputs and targets, the likelihood gives other densities"
+            _refuse([other], "Lift the net with the likelihood that was fitted.")
     return bnn
 
 
@@ -212,6 +220,21 @@ def _outputs_for(bnn: BNN, example: Inputs, is_wide: bool = False) -> Tensor | N
     except (ValueError, TypeError):
         return None
     return first.cpu() if torch.equal(first, second) and first.isfinite().all() else None
+
+
+def _example_of_likelihood(bnn: BNN, outputs: Tensor, y: Tensor | None = None) -> dict[str, Tensor]:
+    """Made-up targets and their densities, which tell apart likelihoods that have one name."""
+    outputs, sites = outputs.to(bnn.device), bnn.likelihood_values(bnn.net_weights())
+    try:
+        with torch.no_grad(), seeded(0, bnn.device):
+            if y is None:
+                y = bnn.likelihood.law(outputs, *sites).sample((_TARGETS,))
+            y = y.to(bnn.device, bnn.dtype)
+            terms = torch.stack([bnn.likelihood.log_prob(outputs, each, *sites) for each in y])
+    except (ValueError, RuntimeError, IndexError):  # It cannot sample, or takes other shapes.
+        return {}
+    found = {"example_targets": y.cpu(), "example_log_probs": terms.cpu()}
+    return found if terms.isfinite().all() else {}
 
 
 def _pattern(site: Site) -> Tensor:

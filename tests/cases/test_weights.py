@@ -165,3 +165,13 @@ X, Y = torch.randn(4, 3), torch.tensor([0, 1, 1, 0])
 def test_refusals(likelihood, data, message):
     with pytest.raises((ValueError, TypeError), match=message):
         bk.sgmcmc(bk.lift(nn.Linear(3, 2), likelihood=likelihood), data)
+
+
+def test_weights_in_another_order_than_x_are_refused():
+    x, weights = pd.DataFrame(X.numpy()), pd.Series([1.0, 2, 3, 4]).iloc[::-1]
+    bnn = bk.lift(nn.Linear(3, 2))
+    with pytest.raises(ValueError, match=r"weights\.loc\[x\.index\]"):
+        bk.train(bnn, (x, Y, weights))
+    prediction = bk.train(bnn, (x, Y), epochs=1, progress=False).predict(x)
+    with pytest.raises(ValueError, match=r"weights\.loc\[x\.index\]"):
+        bk.evaluate(prediction, Y, weights=weights)

@@ -67,3 +67,12 @@ def test_one_of_another_run_is_still_refused(path):
         resumed("sgmcmc.finished", path, temperature=0.5)
     with pytest.raises(ValueError, match="the data's targets"):
         resumed("sgmcmc.finished", path, rows=(data()[0], data()[1].flip(0)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_inferred_noise_starts_at_the_bits_that_the_checksum_of_a_start_holds(dtype):
+    y = torch.randn(5, 50) * 30
+    likelihood = bk.likelihoods.Gaussian(standardize=y)
+    bnn = bk.lift(torch.nn.Linear(2, 50, dtype=dtype), likelihood=likelihood)
+    released = torch.tensor(likelihood.scaling.std, dtype=dtype).log() - 1
+    assert bnn.net_weights()["log_noise"].equal(released)

@@ -168,23 +168,26 @@ def test_a_custom_gaussian_is_the_built_in_one(method):
     assert next(scores) == pytest.approx(next(scores), rel=1e-3 if method == "laplace" else 1e-6)
 
 
+RNG = torch.Generator().manual_seed(0)  # No fixture seeds what is drawn at collection.
+
+
 @pytest.mark.parametrize(
     ("function", "y"),
     [
         (
             lambda f: td.MultivariateNormal(f, torch.tensor([[1, 0.5], [0.5, 1]])),
-            torch.randn(20, 2),
+            torch.randn(20, 2, generator=RNG),
         ),
-        (lambda f: td.Dirichlet(f.exp()), torch.randn(20, 2).softmax(1)),
-        (lambda f: td.Beta(f[:, 0].exp(), f[:, 1].exp()), torch.rand(20)),
-        (lambda f: td.LogNormal(f[:, 0], f[:, 1].sigmoid()), torch.rand(20)),
-        (lambda f: td.Weibull(f[:, :1].exp(), 0.1 + f[:, 1:].exp()), torch.rand(20)),
-        (lambda f: td.Cauchy(f, 1.0), torch.randn(20, 2)),
-        (lambda f: td.Binomial(5, logits=f), torch.randint(6, (20, 2)).float()),
-        (lambda f: td.Categorical(logits=f), torch.randint(2, (20,)).float()),
+        (lambda f: td.Dirichlet(f.exp()), torch.randn(20, 2, generator=RNG).softmax(1)),
+        (lambda f: td.Beta(f[:, 0].exp(), f[:, 1].exp()), torch.rand(20, generator=RNG)),
+        (lambda f: td.LogNormal(f[:, 0], f[:, 1].sigmoid()), torch.rand(20, generator=RNG)),
+        (lambda f: td.Weibull(f[:, :1].exp(), 0.1 + f[:, 1:].exp()), torch.rand(20, generator=RNG)),
+        (lambda f: td.Cauchy(f, 1.0), torch.randn(20, 2, generator=RNG)),
+        (lambda f: td.Binomial(5, logits=f), torch.randint(6, (20, 2), generator=RNG).float()),
+        (lambda f: td.Categorical(logits=f), torch.randint(2, (20,), generator=RNG).float()),
         (
             lambda f: td.MixtureSameFamily(td.Categorical(logits=f * 0), td.Normal(f, 1.0)),
-            torch.randn(20),
+            torch.randn(20, generator=RNG),
         ),
     ],
 )
@@ -220,6 +223,8 @@ COUNTS = torch.tensor([1.0, 0, 4, 2])
         (NegativeBinomial(), COUNTS / 2, r"whole numbers from 0, but row 0 .* 0.5"),
         (Poisson(), 1 / COUNTS * COUNTS, 'NaN in row 1.*missing="skip"'),
         (Custom(lambda f: td.LogNormal(f, 1.0)), COUNTS, "targets in GreaterThan.* row 1"),
+        (Custom(lambda f: td.Gamma(f.exp(), 1.0)), COUNTS, "no finite density.* row 1"),
+        (Custom(lambda f: td.Beta(2.0, f.exp())), (COUNTS + 1) / 5, "no finite density.* row 2"),
         (Custom(lambda f: td.Normal(f, 1.0)), torch.ones(4, 2), r"\(4, 2\).*\(4, 1\)"),
         (Custom(lambda f: td.Normal(f, f[:, 0].exp())), COUNTS, r"\(4, 1\).*\(4, 4\)"),
         (Custom(lambda f: td.Normal(f.sum(), 1.0)), COUNTS, r"\(4, 1\).*shape \(\)"),
@@ -231,3 +236,48 @@ COUNTS = torch.tensor([1.0, 0, 4, 2])
 def test_refusals_come_before_the_first_step(likelihood, y, message):
     with pytest.raises((ValueError, TypeError), match=message):
         bk.sgmcmc(bk.lift(nn.Linear(3, 1), likelihood=likelihood), (torch.randn(4, 3), y))
+
+
+def briefly(likelihood, y, net=None, *weights):
+    bnn = bk.lift(net or nn.Linear(3, 1), likelihood=likelihood)
+    return bk.train(bnn, (torch.ones(4, 3), y, *weights), epochs=1, progress=False)
+
+
+def test_an_end_of_the_range_is_allowed_where_it_has_a_density():
+    briefly(Custom(lambda f: td.Exponential(f.exp())), COUNTS)
+
+
+def test_a_parameter_that_custom_cannot_infer_gets_a_warning():
+    scale = nn.Parameter(torch.zeros(1))
+    with pytest.warns(UserWarning, match="keeps its value"):
+        briefly(Custom(lambda f: td.Normal(f, scale.exp())), COUNTS)
+
+
+def test_the_report_takes_weights_on_a_joint_law():
+    law = Custom(lambda f: td.MultivariateNormal(f, torch.eye(2)))
+    x, y, weights = torch.ones(4, 3), torch.randn(4, 2), torch.tensor([1.0, 0, 1, 1])
+    y[1] = 100
+    report = bk.diagnose(briefly(law, y, nn.Linear(3, 2), weights), (x, y, weights))
+    assert report.metrics["nll"] < 100
+    assert "far beyond" not in str(report)
+
+
+@pytest.mark.parametrize("other", [lambda f: td.Normal(f, 2.0), lambda f: td.Poisson(f.exp())])
+def test_a_file_refuses_another_custom_law(other, tmp_path):
+    net = nn.Linear(3, 1)
+    briefly(Custom(lambda f: td.Normal(f, 1.0)), COUNTS, net).save(tmp_path / "fit")
+    bk.load(tmp_path / "fit", bk.lift(net, likelihood=Custom(lambda g: td.Normal(g, 1))))
+    with pytest.raises(ValueError, match="the likelihood gives other densities"):
+        bk.load(tmp_path / "fit", bk.lift(net, likelihood=Custom(other)))
+
+
+def test_a_skipped_row_whose_density_overflows_adds_no_gradient():
+    law = Custom(lambda f: td.Weibull(1.0, f.exp()), missing="skip")
+    bnn = bk.lift(nn.Linear(1, 1, bias=False), likelihood=law)
+    x, y = torch.tensor([[0.5], [200.0]]), torch.tensor([0.7, torch.nan])
+
+    def gradient(rows):
+        weights = {"weight": torch.ones(1, 1, requires_grad=True)}
+        return torch.autograd.grad(bnn.log_joint(weights, x[:rows], y[:rows]), weights["weight"])
+
+    torch.testing.assert_close(gradient(2), gradient(1))

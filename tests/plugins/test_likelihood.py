@@ -55,6 +55,28 @@ def test_it_gets_checkpoints_files_predictions_and_a_report(tmp_path):
     )
 
 
+class Classes(bk.likelihoods.Likelihood):
+    task = "classification"
+
+    def target_shape(self, output_shape):
+        return tuple(output_shape[:-1])
+
+    def log_probs(self, outputs):
+        return outputs.log_softmax(-1)
+
+    def distribution(self, outputs):
+        return torch.distributions.Categorical(logits=outputs)
+
+
+def test_a_classifier_gets_the_report_of_the_built_in_one():
+    net, data = nn.Linear(2, 3), (torch.randn(30, 2), torch.randint(3, (30,)))
+    options = {"schedule": bk.schedules.Cyclical(4, 4), "compile": False, "progress": False}
+    own = bk.sgmcmc(bk.lift(net, likelihood=Classes()), data, seed=0, **options)
+    reports = [bk.diagnose(each, data) for each in (own, bk.Samples(bk.lift(net), own.weights))]
+    assert reports[0].metrics == pytest.approx(reports[1].metrics)
+    assert reports[0].summary["mean"].tolist() == pytest.approx(reports[1].summary["mean"].tolist())
+
+
 def particular_likelihoods(source):
     """The lines that use a built-in likelihood's class other than to build one."""
     tree, kinds = ast.parse(source), {"Classification", "Regression"}
