@@ -1,6 +1,7 @@
 """What the draws say about the prior: whether it fights the data, and the scales it inferred."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ _MOST_DRAWS = 100
 _FALSE_ALARM_RATE = 0.02  # for all tensors together, if the data come from the prior
 _SAMPLER_BIAS = 0.1  # the share by which a run that passes may be too hot
 _SIMULATED_WEIGHTS = 5000
+_MIXES_COLUMNS = re.compile(r"(bi)?linear|conv|embedding|lstm|gru|rnn|multi_head|_*matmul|einsum")
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,13 +145,19 @@ def _relevance(samples: Samples, site: Site, x: Any) -> pd.Series | None:
 
 
 def _input_sds(samples: Samples, site: Site, x: Any) -> Tensor | None:
-    """As the layer gets them, for the net may rescale x first. None if none of them varies."""
+    """As the layer gets them, for the net may rescale x first.
+
+    None if none of them varies, or if another layer runs first, so that they may be hidden units.
+    """
     bnn, (weights, statistics) = samples.bnn, samples._draw(0)
-    pieces = []
+    pieces: list[Tensor] = []
+    earlier: list[str] = []
 
     def note(call: Call) -> Any:
         if call.name == "linear" and len(call.args) > 1 and call.args[1] is weights[site.name]:
             pieces.append(call.args[0].reshape(-1, site.shape[1]).clone())
+        elif not pieces and _MIXES_COLUMNS.match(call.name):
+            earlier.append(call.name)
         return call.run()
 
     inputs = as_inputs(x, bnn.schema.columns)
@@ -157,5 +165,5 @@ def _input_sds(samples: Samples, site: Site, x: Any) -> Tensor | None:
     with torch.no_grad(), seeded(0, bnn.device), Watcher(note):
         for _, piece in in_pieces(inputs):
             bnn.network(weights, map_inputs(Tensor.clone, convert(piece)), "eval", statistics)
-    sds = torch.cat(pieces).std(0, correction=0) if pieces else None
+    sds = torch.cat(pieces).std(0, correction=0) if pieces and not earlier else None
     return sds if sds is not None and sds.any() else None

@@ -63,3 +63,19 @@ def test_the_report_ranks_the_inputs_whatever_their_units(tmp_path):
     assert gain["median"] == pytest.approx(np.exp(np.median(samples.weights["bias.log_gain"])))
     report.save(tmp_path / "report.html")
     assert "&lt;d&gt;" in (tmp_path / "report.html").read_text()
+
+
+def test_hidden_units_are_not_ranked_as_inputs():
+    class HeadFirst(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.body = nn.Linear(4, 1), nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.head(self.body(x).tanh())
+
+    bnn = bk.lift(HeadFirst(), Auto(), bk.likelihoods.Gaussian(0.3))
+    draws = {name: torch.randn(2, 4, *site.shape) for name, site in bnn.sites.items()}
+    report = bk.diagnose(bk.Samples(bnn, draws), (torch.randn(20, 4), torch.randn(20)))
+    assert "head.weight.log_input_gain" in bnn.sites
+    assert report.relevance is None
