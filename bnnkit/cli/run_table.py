@@ -3,6 +3,7 @@
 import argparse
 import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import pandas as pd
 from bnnkit.checks import check_count, check_fraction, check_positive, listed
 from bnnkit.cli import choices, shared
 from bnnkit.cli.table_files import Dialect, read_table, with_plain_numbers
-from bnnkit.estimators import BNNClassifier, BNNRegressor, cells
+from bnnkit.estimators import BNNClassifier, BNNRegressor, cells, recipe
 from bnnkit.estimators.columns import KINDS, Column
 from bnnkit.estimators.encoder import counted, find_column, note
+from bnnkit.priors import Prior
 from bnnkit.runtime import choose_seed
 
 _HELD_OUT = 0.2
@@ -28,9 +30,10 @@ def run(options: argparse.Namespace) -> int:
     started = time.monotonic()
     model = _model_options(options)
     share = check_fraction("--holdout", _HELD_OUT if options.holdout is None else options.holdout)
-    x, target = _read(options)
-    y, is_classes = _as_target(target, options.task)
-    x = _typed(x.loc[y.index], options.categories or [])
+    x, target, categories = _read(options)
+    task = options.task or ("classes" if target.name in categories else None)
+    y, is_classes = _as_target(target, task)
+    x = _typed(x.loc[y.index], categories)
     held_out = _held_out(y, is_classes, share, options.seed)
     out = shared.out_folder(options)
 
@@ -69,9 +72,8 @@ def _model_options(options: argparse.Namespace) -> dict[str, Any]:
         settings |= choices.length_of(options.method, check_count("--epochs", options.epochs))
     if options.device is not None:
         settings["device"] = options.device
-    is_default = options.prior is None and options.gain is None
     return {
-        "prior": None if is_default else shared.prior_of(options.prior or "gaussian", options),
+        "prior": _prior(options),
         "method": options.method,
         "options": settings,
         "random_state": choose_seed(options.seed),
@@ -79,7 +81,14 @@ def _model_options(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _read(options: argparse.Namespace) -> tuple[pd.DataFrame, pd.Series]:
+def _prior(options: argparse.Namespace) -> Prior | None:
+    if options.prior == "auto":  # the recipe's own, so that naming the default changes nothing
+        return replace(recipe.default_prior(), gain=1.0 if options.gain is None else options.gain)
+    is_default = options.prior is None and options.gain is None
+    return None if is_default else shared.prior_of(options.prior or "gaussian", options)
+
+
+def _read(options: argparse.Namespace) -> tuple[pd.DataFrame, pd.Series, set[str]]:
     path = Path(options.data).expanduser()
     dialect = Dialect.of(path, options)
     table = read_table(path, dialect, [options.target])
@@ -92,7 +101,7 @@ def _read(options: argparse.Namespace) -> tuple[pd.DataFrame, pd.Series]:
     if table.shape[1] == 1:
         raise ValueError(f"{path} has no column to predict {target!r} from. Check --sep.")
     table = with_plain_numbers(table, [name for name in table if name not in categories], dialect)
-    return table.drop(columns=target), table[target]
+    return table.drop(columns=target), table[target], categories
 
 
 def _as_target(column: pd.Series, task: str | None) -> tuple[pd.Series, bool]:
@@ -156,12 +165,11 @@ def _refuse_total(values: pd.Series) -> None:
         cells.refuse(values, is_last, "is the sum of the rows above", "Delete that row.")
 
 
-def _typed(table: pd.DataFrame, categories: list[str]) -> pd.DataFrame:
+def _typed(table: pd.DataFrame, categories: set[str]) -> pd.DataFrame:
     """All rows are checked now, so that a held-out one cannot stop the run after the fit."""
-    named = {find_column(name, table.columns) for name in categories}
     columns = {}
     for name, column in table.items():
-        values = cells.typed_input(column.astype("category") if name in named else column)
+        values = cells.typed_input(column.astype("category") if name in categories else column)
         # Dates stay text, from which the model learns whether the day comes first.
         columns[name] = column if values.dtype.kind in "mM" else values
     # Sorted, so that the order of the file's columns cannot change the fit.

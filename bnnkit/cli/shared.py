@@ -84,7 +84,9 @@ def publish(report: Any, posterior: Posterior, method: str, out: Path) -> int:
     print(report)
     if "stopped" in posterior.settings:
         print(f"Stopped: {posterior.settings['stopped']}.")
-    if report.next_step:
+    if report.next_step and "until" in posterior.settings:
+        print("With this command, raise --max-time, or --epochs if you gave no time.")
+    elif report.next_step:
         print("With this command, pass --until converged, or raise --epochs or --max-time.")
     elif report.verdict == "not converged" and method != "sgmcmc":
         print("This command tunes its own steps, so the setting to raise here is --epochs.")

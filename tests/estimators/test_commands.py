@@ -9,6 +9,7 @@ import pytest
 
 import bnnkit as bk
 from bnnkit.cli import main, table_files
+from bnnkit.estimators import recipe
 from tests.estimators.tables import NOISE, houses
 
 TABLE = houses(200)[0]
@@ -156,6 +157,16 @@ def test_the_flags_reach_the_fit(given_to_fit):
     assert "town" not in x
     assert x["rooms"].dtype == "category"
     assert repr(model.prior) == repr(bk.priors.Gaussian(gain=2.0))
+
+
+def test_naming_the_default_prior_changes_nothing(given_to_fit):
+    model = given_to_fit(TEXT, "--target", "price", "--prior", "auto")[0]
+    assert repr(model.prior) == repr(recipe.default_prior())
+
+
+def test_categories_may_name_the_target_or_a_dropped_column(given_to_fit):
+    flags = ["--target", "area", "--categories", "area", "town", "--drop", "town"]
+    assert isinstance(given_to_fit(TEXT, *flags)[0], bk.BNNClassifier)
 
 
 def test_a_class_of_one_row_is_not_held_out(given_to_fit):
