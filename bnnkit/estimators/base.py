@@ -4,9 +4,11 @@ import copy
 import dataclasses
 import json
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from numbers import Integral
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -30,7 +32,12 @@ from bnnkit.posterior.prediction import Prediction
 from bnnkit.runtime import choose_seed
 
 _REPORT_ROWS = 1000
+_SMALL_WEIGHT = 0.25
 _PIECE_ROWS = 4096  # A prediction holds every draw for each of its rows.
+_OWN_ARGUMENTS = {name: name for name in ("net", "prior", "likelihood", "method")} | {
+    "seed": "random_state",
+    "weights": "sample_weight",
+}
 
 
 class TableEstimator(BaseEstimator):
@@ -67,6 +74,11 @@ class TableEstimator(BaseEstimator):
         started = time.monotonic()
         self._check_options()
         frame, target, weights = self._usable_rows(X, y, sample_weight)
+        if weights is not None and weights.mean() < _SMALL_WEIGHT:
+            note(
+                f"A sample weight counts rows, so these {len(weights):,} count as only "
+                f"{weights.sum():.3g}. If the weights are relative, divide them by their mean."
+            )
         targets, classes = self._learn_targets(target)
         encoder = TableEncoder.of(frame)
         if target.name in frame and frame[target.name].equals(target):
@@ -187,6 +199,10 @@ class TableEstimator(BaseEstimator):
 
     def _check_options(self) -> None:
         check_method(self.method, self.likelihood, self._task)
+        if not isinstance(self.options, Mapping | None):
+            raise TypeError(f'options must be a dict like {{"chains": 8}}, got {self.options!r}.')
+        for name in _OWN_ARGUMENTS.keys() & (self.options or {}).keys():
+            raise ValueError(f"options cannot hold {name!r}. Pass {_OWN_ARGUMENTS[name]}= instead.")
         if self.max_time is not None:
             check_positive("max_time", self.max_time)
             if isinstance(self.method, str) and self.method != "sgmcmc":
@@ -195,6 +211,9 @@ class TableEstimator(BaseEstimator):
                 )
 
     def _seed(self) -> int:
+        checkpoint = (self.options or {}).get("checkpoint")
+        if self.random_state is None and checkpoint is not None:  # A later call must repeat it.
+            return zlib.crc32(bytes(Path(checkpoint).expanduser().resolve()))
         if self.random_state is None or isinstance(self.random_state, Integral):
             return choose_seed(self.random_state)  # type: ignore[arg-type]
         return int(check_random_state(self.random_state).randint(2**31))

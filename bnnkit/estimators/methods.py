@@ -71,6 +71,9 @@ def fit_posterior(
 ) -> Posterior:
     if likelihood is not None and likelihood.is_unscaled:
         likelihood = dataclasses.replace(likelihood, standardize=y)  # type: ignore[type-var]
+    init = options.get("init")
+    if likelihood is None and isinstance(init, Posterior) and init.bnn.likelihood.task == task:
+        likelihood = init.bnn.likelihood  # The recipe chose it, and the net's outputs with it.
     if net is not None or likelihood is not None or method != "sgmcmc":
         likelihood = likelihood or recipe.default_likelihood(task, y)
         with seeded(seed, torch.device("cpu")):

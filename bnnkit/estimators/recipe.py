@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bnnkit import likelihoods, nets, priors
 from bnnkit.evaluation import evaluate
+from bnnkit.files import Stored, read_stored, write_stored
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.mcmc import sgmcmc
 from bnnkit.mcmc.defaults import step_work
@@ -66,21 +67,39 @@ def fit_table(
     outputs = 1 if task == "regression" else int(y.max()) + 1
     bnn = model(outputs, likelihood or default_likelihood(task, y))
     options = {"seed": seed, "progress": progress} | options
+    options = {n: v for n, v in options.items() if v is not None or n not in _OF_ONE_RUN}
     steps = _steps(bnn, len(x)) if net is None and not _OF_ONE_RUN & options.keys() else None
     if steps is None:
         return sgmcmc(bnn, data, **options)
     options = {"chains": _CHAINS, "batch_size": None} | options
     seconds = options.pop("max_time", None)
     is_hurried = seconds is not None and seconds < _FEWEST_SECONDS_FOR_PILOTS
-    if task != "regression" or is_hurried or not _may_vary_noise(y):
+    has_random_head = {"head.weight", "head.bias"} <= bnn.sites.keys()  # to predict noise with
+    checkpoint = options.get("checkpoint")
+    is_resumed = checkpoint is not None and Path(checkpoint).expanduser().exists()
+
+    def main_run(best: dict[str, Tensor], spent: float) -> Samples:
+        start = Samples.of_run(bnn if "log_noise" in best else varying(), best, "pilot runs", {})
+        length = _length((1 - _PILOT) * steps, seconds and max(seconds - spent, 1e-3))
+        return sgmcmc(start.bnn, data, init=start, **length, **options)
+
+    def varying() -> BNN:
+        return model(2, likelihoods.Heteroscedastic(standardize=y))
+
+    shapes = {name: list(site.shape) for name, site in bnn.sites.items()}
+    if is_resumed and _beside(checkpoint, "start").exists():
+        stored = read_stored(_beside(checkpoint, "start"))
+        if stored.header["shapes"] == shapes:  # Else the checkpoint will say what differs.
+            return main_run(stored.tensors, stored.header["seconds"])
+    has_pilots = task == "regression" and has_random_head and _may_vary_noise(y)
+    if is_resumed or is_hurried or not has_pilots:
         return sgmcmc(bnn, data, **_length(steps, seconds, burn_in=_KEPT_CYCLES // 2), **options)
 
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
     held, used = order.tensor_split([round(_HELD_OUT * len(x))])
-    varying = model(2, likelihoods.Heteroscedastic(standardize=y))
     length = _length(_PILOT * steps, seconds and _PILOT_TIME * seconds, burn_in=6, kept=2)
     starts, losses, held_weights = [], [], None if weights is None else weights[held]
-    for number, candidate in enumerate([bnn, varying]):
+    for number, candidate in enumerate([bnn, varying()]):
         rows = tuple(each[used] for each in data)
         pilot = sgmcmc(candidate, rows, **length, **_of_pilot(options, number))
         if pilot.interrupted:
@@ -88,12 +107,15 @@ def fit_table(
         losses.append(evaluate(pilot.predict(x[held]), y[held], weights=held_weights)["nll"])
         starts.append(_better_half(pilot))
     if losses[1] + _MARGIN < losses[0]:
-        bnn, starts[0] = varying, _with_noise_output(starts[0], varying, float(y.std(correction=0)))
+        starts[0] = _with_noise_output(starts[0], pilot.bnn, float(y.std(correction=0)))
     else:
         starts[1] = starts[0]
-    start = Samples(bnn, {name: torch.cat([each[name] for each in starts]) for name in bnn.sites})
-    left = seconds and max(seconds - (time.monotonic() - began), 1e-3)
-    return sgmcmc(bnn, data, init=start, **_length((1 - _PILOT) * steps, left), **options)
+    best = {name: torch.cat([each[name] for each in starts]) for name in starts[0]}
+    spent = time.monotonic() - began
+    if checkpoint is not None:  # Under max_time, the pilots would not end in the same place twice.
+        header = {"seconds": spent, "shapes": shapes}
+        write_stored(_beside(checkpoint, "start"), Stored("checkpoint-start", best, header))
+    return main_run(best, spent)
 
 
 def default_net(inputs: int, outputs: int) -> nn.Module:
@@ -137,9 +159,13 @@ def _of_pilot(options: dict[str, Any], number: int) -> dict[str, Any]:
     """A pilot run has starts and a checkpoint of its own."""
     own = options | {"seed": options["seed"] ^ (number + 1)}
     if options.get("checkpoint") is not None:
-        path = Path(options["checkpoint"])
-        own["checkpoint"] = path.with_stem(f"{path.stem}.pilot{number}")
+        own["checkpoint"] = _beside(options["checkpoint"], f"pilot{number}")
     return own
+
+
+def _beside(checkpoint: Any, name: str) -> Path:
+    path = Path(checkpoint).expanduser()
+    return path.with_stem(f"{path.stem}.{name}")
 
 
 def _better_half(pilot: Samples) -> dict[str, Tensor]:

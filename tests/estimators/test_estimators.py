@@ -160,6 +160,12 @@ def test_weights_move_the_fit_to_the_weighted_mean():
     assert mean == pytest.approx(0.8, abs=0.05)  # The posterior sd is 0.025.
 
 
+def test_weights_that_add_up_to_one_get_a_note(table, caplog):
+    model = bk.BNNRegressor(net=nn.Linear, options=TINY)
+    model.fit(table[["area"]], table["price"], np.full(300, 1 / 300))
+    assert "these 300 count as only 1." in caplog.text
+
+
 def test_rows_with_no_target_are_left_out_and_counted(table, caplog):
     y = table["town"].tolist()
     y[:3] = None, np.nan, pd.NA
@@ -189,6 +195,7 @@ def test_the_method_gets_what_is_left_of_max_time(table):
         (bk.BNNClassifier(), "listing", "300 class"),
         (bk.BNNRegressor(method="nuts"), "price", "method must be one of"),
         (bk.BNNRegressor(method="swag", max_time=3), "price", "max_time needs"),
+        (bk.BNNRegressor(options={"seed": 1}), "price", "Pass random_state="),
         (bk.BNNRegressor(net=nn.Linear(3, 1)), "price", "net=lambda inputs"),
         (bk.BNNRegressor(likelihood=bk.likelihoods.Categorical()), "price", "Use bk.BNNClassifier"),
     ],

@@ -55,3 +55,39 @@ def test_only_a_skewed_column_is_transformed():
         assert Number.of("a", plain).spread is None
     skewed = 2.718 ** (1.5 * normal)
     assert abs(skew(Number.of("a", skewed).encode(skewed)[:, 0])) < 0.2 * skew(skewed)
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    """With a few steps, and a noise that varies wherever it may."""
+    monkeypatch.setattr(recipe, "_MOST_STEPS", 44)
+    monkeypatch.setattr(recipe, "_SHORTEST_CYCLE", 3)
+    monkeypatch.setattr(recipe, "_MARGIN", -1e9)
+    monkeypatch.setattr("bnnkit.mcmc.samplers.isokinetic._WINDOWS", (5, 5))
+    x = torch.randn(150, 2)
+    return x, x[:, 0] + torch.randn(150)
+
+
+def test_an_estimator_goes_on_under_the_noise_that_was_chosen(rows):
+    model = bk.BNNRegressor(options={"chains": 2, "until": None}, random_state=0).fit(*rows)
+    first = model.posterior_
+    assert first.settings["init"] == "draws by pilot runs"
+    options = {"chains": 2, "init": first, "schedule": bk.schedules.Cyclical(2, 3)}
+    second = model.set_params(options=options).fit(*rows).posterior_
+    assert isinstance(second.bnn.likelihood, bk.likelihoods.Heteroscedastic)
+
+
+def test_a_fixed_head_keeps_one_noise(rows):
+    samples = fit(*rows, prior={"head.bias": None, "*": bk.priors.Auto()})
+    assert isinstance(samples.bnn.likelihood, bk.likelihoods.Gaussian)
+
+
+def test_a_fit_resumes_with_no_seed_and_without_its_pilots(rows, tmp_path):
+    """Timed pilots would not end in the same place again, so their result is kept."""
+    model = bk.BNNRegressor(options={"chains": 2, "checkpoint": tmp_path / "run"})
+    first = model.fit(*rows).posterior_
+    (tmp_path / "run.pilot0").unlink()
+    torch.testing.assert_close(model.fit(*rows).posterior_.weights, first.weights)
+    assert not (tmp_path / "run.pilot0").exists()
+    with pytest.raises(ValueError, match="of another run"):
+        model.fit(rows[0][:, :1], rows[1])
