@@ -94,12 +94,18 @@ def checked_weights(
     values = as_tensor(in_column_order(weights, columns, "weights"), "weights").cpu().double()
     check_finite(values, "weights")
     own, full = ([size for size in sizes[1:] if size != 1] for sizes in (values.shape, shape))
-    if values.shape[:1] != (shape[0],) or own != full[: len(own)]:
+    # Such as one mask for all channels, whose sizes must not slide to other dimensions.
+    broadcasts = values.ndim == len(shape) and all(
+        size in (1, whole) for size, whole in zip(values.shape, shape, strict=True)
+    )
+    if values.shape[:1] != (shape[0],) or not (broadcasts or own == full[: len(own)]):
         raise ValueError(
             f"weights has shape {tuple(values.shape)}, but the targets have shape {tuple(shape)}. "
             "Give one weight per row, or one per target."
         )
     refuse_rows(values, values < 0, "Weights cannot be negative", "Use 0 to leave a target out.")
+    if broadcasts:
+        return values.expand(*shape)
     trailing = [1] * (len(full) - len(own))
     return values.reshape(shape[0], *own, *trailing).expand(shape[0], *full).reshape(*shape)
 

@@ -87,6 +87,7 @@ class Likelihood(ABC):
     # Whether log_prob is quadratic in the outputs, with at most one site, the log of its sd.
     is_quadratic: ClassVar[bool] = False
     moments_broadcast: ClassVar[bool] = False  # whether `moments` takes draws before the rows
+    has_log_link: ClassVar[bool] = False  # whether the net returns the log of y's mean
     standardize: Any = None  # the scaling of y that the net works in, if any
     missing: str = "raise"  # or "skip", which gives NaN targets a weight of 0
 

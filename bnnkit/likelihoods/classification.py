@@ -185,7 +185,8 @@ class Categorical(Classification):
         source = _source_of_logits(outputs)
         if source == "convolution":
             raise ValueError(f"{question} It ends in a convolution, whose channels are in 1.")
-        if source != "dense" and shape[1] == shape[-1]:
+        is_like_images = len(shape) > 3 and shape[1] < shape[-1]
+        if source != "dense" and (shape[1] == shape[-1] or is_like_images):
             warn(f"{question} The last is assumed.")
 
     def check_outputs(self, outputs: Tensor) -> None:

@@ -25,6 +25,7 @@ class NegativeBinomial(BuiltIn):
         >>> bnn = bk.lift(nn.Linear(4, 1), likelihood=bk.likelihoods.NegativeBinomial())
     """
 
+    has_log_link = True
     dispersion_prior: ScalePrior | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:

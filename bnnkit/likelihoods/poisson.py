@@ -21,6 +21,8 @@ class Poisson(BuiltIn):
         >>> bnn = bk.lift(nn.Linear(4, 1), likelihood=bk.likelihoods.Poisson())
     """
 
+    has_log_link = True
+
     def distribution(self, log_mean: Tensor) -> dist.Poisson:
         return _Poisson(log_mean.exp(), validate_args=False)
 

@@ -14,7 +14,7 @@ from bnnkit.data.arrays import check_finite
 from bnnkit.errors import warn
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.model.bnn import BNN, Schema
-from bnnkit.model.instances import copy_of
+from bnnkit.model.instances import copy_of, joined
 from bnnkit.model.layers import is_first_dense, last_width, role_of
 from bnnkit.model.network import Network
 from bnnkit.model.scales import scale_sites
@@ -54,6 +54,7 @@ def lift(
     rules = prior if isinstance(prior, Mapping) else {"*": prior}
     module = copy_of(net)
     sites = {name: site_of(module, name, given) for name, given in _assign(module, rules).items()}
+    _warn_of_lost_ties(net, sites)
     for given in filter(None, rules.values()):
         if isinstance(given.without_scales(), priors.Matern) and not any(
             site.prior == given.for_tensor(tuple(site.shape[2:])) for site in sites.values()
@@ -166,6 +167,25 @@ def _matching(net: nn.Module, key: str | type) -> set[int]:
         return {id(tensor) for name, tensor in named if name == key or fnmatchcase(name, key)}
     layers = (layer for layer in net.modules() if isinstance(layer, key))
     return {id(tensor) for layer in layers for tensor in layer.parameters()}
+
+
+def _warn_of_lost_ties(net: nn.Module, sites: Mapping[str, Site]) -> None:
+    """A view of a weight, such as a decoder's `encoder.weight.t()`, does not follow its draws."""
+    tensors: dict[str, Tensor] = dict(net.named_parameters())
+    for path, layer in net.named_modules():
+        if not layer._forward_pre_hooks:  # Those of torch.nn.utils renew such attributes.
+            tensors |= {joined(path, n): t for n, t in vars(layer).items() if type(t) is Tensor}
+    by_address: dict[int, list[str]] = {}
+    for name, tensor in tensors.items():
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if is_plain and tensor.data_ptr():
+            by_address.setdefault(tensor.data_ptr(), []).append(name)
+    for names in by_address.values():
+        if len(names) > 1 and not sites.keys().isdisjoint(names):
+            warn(
+                f"{listed(names)} share their memory, but each gets values of its own here. To "
+                "keep them tied, use one Parameter, and take its view within forward."
+            )
 
 
 def _check_sites(net: nn.Module, sites: dict[str, Site], likelihood: Likelihood) -> None:

@@ -16,6 +16,7 @@ from bnnkit.run.context import Run
 _MOST_TARGETS = 2**20  # Beyond them, evenly spaced rows stand for all.
 _USUAL_SIZES = (0.1, 10.0)  # of targets that a net reaches from a fresh start
 _UNEXPLAINED = 0.5  # the share of the targets' variance from which their scale is suspect
+_LARGE_COUNT, _MISSED = 100, 0.1  # a mean, and the share of it by which predictions may be off
 
 
 def site_modes(
@@ -54,7 +55,7 @@ def fit_noise(run: Run, position: Tensor, prior_weight: float = 1.0) -> None:
 def warn_of_unscaled_targets(run: Run, flat: Tensor) -> None:
     """Targets far from 1 can be out of a net's reach, and the noise then explains them away."""
     bnn, weights = run.bnn, run.layout.views(flat)
-    if not bnn.likelihood.is_unscaled:
+    if not (bnn.likelihood.is_unscaled or bnn.likelihood.has_log_link):
         return
     outputs, y = _outputs_and_targets(bnn, run.batches, weights, run.statistics(weights))
     y, given = bnn.unpack(y, outputs.shape)
@@ -68,13 +69,17 @@ def warn_of_unscaled_targets(run: Run, flat: Tensor) -> None:
     mean = average(y)
     sd, error = average((y - mean).square()).sqrt(), average(errors.square()).sqrt()
     is_unusual = (sd < _USUAL_SIZES[0]) | (mean.hypot(sd) > _USUAL_SIZES[1])
-    for column in (
-        is_unusual & (sd > 1e-12 * mean.abs()) & (error**2 > _UNEXPLAINED * sd**2)
-    ).nonzero()[:1, 0]:
+    is_poor = is_unusual & (sd > 1e-12 * mean.abs()) & (error**2 > _UNEXPLAINED * sd**2)
+    fix = "Pass standardize=y_train to the likelihood."
+    if bnn.likelihood.has_log_link:  # Counts may be all noise, but a fit must find their mean.
+        miss = average(errors).abs()
+        is_poor = (mean > _LARGE_COUNT) & (miss > _MISSED * mean) & (miss > 4 * sd / len(y) ** 0.5)
+        fix = "Add the log of their mean to the net's output, or run for longer."
+    for column in is_poor.nonzero()[:1, 0]:
         warn(
             f"The net fits poorly: its error is {error[column]:.3g}, for targets of mean "
             f"{mean[column]:.3g} and sd {sd[column]:.3g}. Their scale may be out of its reach. "
-            "Pass standardize=y_train to the likelihood."
+            + fix
         )
 
 

@@ -89,7 +89,10 @@ def test_the_class_axis_is_asked_for_where_shapes_leave_doubt():
         STEPPERS["train"](bk.lift(nn.Sequential(net, ChannelsLast())), (x, y))
     STEPPERS["train"](bk.lift(net, likelihood=Categorical(class_dim=-1)), (x, y))
     STEPPERS["train"](bk.lift(nn.Linear(3, 3)), (x, y))
-    with pytest.raises(ValueError, match="class_dim=1"):
+    doubt = r"class_dim=1.*The last is assumed"
+    with pytest.warns(UserWarning, match=doubt):
+        bk.mc_dropout(bk.lift(nn.Sequential(net, nn.Tanh()))).predict(torch.randn(2, 3, 5, 6))
+    with pytest.warns(UserWarning, match=doubt), pytest.raises(ValueError, match="class_dim=1"):
         STEPPERS["train"](
             bk.lift(nn.Sequential(net, nn.Tanh())), (x.repeat(1, 1, 2, 2), y.repeat(1, 2, 2))
         )

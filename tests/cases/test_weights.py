@@ -175,3 +175,12 @@ def test_weights_in_another_order_than_x_are_refused():
     prediction = bk.train(bnn, (x, Y), epochs=1, progress=False).predict(x)
     with pytest.raises(ValueError, match=r"weights\.loc\[x\.index\]"):
         bk.evaluate(prediction, Y, weights=weights)
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_one_mask_for_all_channels(channels):
+    bnn = bk.lift(nn.Conv2d(1, channels, 1), likelihood=Gaussian(1.0))
+    x, y, mask = torch.randn(3, 1, 4, 4), torch.randn(3, channels, 4, 4), torch.rand(3, 1, 4, 4)
+    prediction = bk.train(bnn, (x, y, mask), epochs=1, progress=False).predict(x)
+    squares = float((mask * (prediction.mean - y).square()).sum() / (channels * mask.sum()))
+    assert bk.evaluate(prediction, y, weights=mask)["rmse"] == pytest.approx(squares**0.5, rel=1e-5)

@@ -281,3 +281,13 @@ def test_a_skipped_row_whose_density_overflows_adds_no_gradient():
         return torch.autograd.grad(bnn.log_joint(weights, x[:rows], y[:rows]), weights["weight"])
 
     torch.testing.assert_close(gradient(2), gradient(1))
+
+
+def test_large_counts_that_the_net_has_not_reached_get_a_warning():
+    x, y = torch.randn(40, 3), torch.poisson(torch.full((40,), 8000.0))
+    net = nn.Linear(3, 1)
+    with pytest.warns(UserWarning, match="Add the log of their mean"):
+        bk.train(bk.lift(net, likelihood=Poisson()), (x, y), epochs=5, progress=False)
+    net.weight.data.zero_()
+    net.bias.data.fill_(np.log(8000))
+    bk.train(bk.lift(net, likelihood=Poisson()), (x, y), epochs=5, init="net", progress=False)

@@ -112,3 +112,12 @@ def test_converting_the_model_converts_its_priors_and_nothing_else():
     assert bnn.sites["0.weight"].sample().dtype == bnn(torch.randn(2, 4)).dtype == torch.float64
     assert net[0].weight.dtype == torch.float32
     assert bk.lift(net).to("meta").sites["0.weight"].sample().is_meta
+
+
+@pytest.mark.parametrize("as_member", [nn.Parameter, lambda view: view])
+def test_a_tie_through_a_view_gets_a_warning(as_member):
+    net = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 3))
+    del net[1].weight
+    net[1].weight = as_member(net[0].weight.t())
+    with pytest.warns(UserWarning, match=r"'0.weight', '1.weight' share their memory"):
+        bk.lift(net)
