@@ -171,7 +171,8 @@ def _beside(checkpoint: Any, name: str) -> Path:
 def _better_half(pilot: Samples) -> dict[str, Tensor]:
     """The last draws of the chains that fit best, as some are slow to find the fine structure."""
     fits = pilot.stats.get("log_likelihood", torch.zeros(pilot.chains, 1)).mean(1)
-    best = fits.topk(math.ceil(pilot.chains / 2)).indices.tolist()
+    kept = min(pilot.chains, max(2, math.ceil(pilot.chains / 2)))  # R-hat needs starts that differ.
+    best = fits.topk(kept).indices.tolist()
     return {name: draws[best, -1:] for name, draws in pilot.weights.items()}
 
 
