@@ -58,7 +58,7 @@ class Custom(BuiltIn):
     def check_outputs(self, outputs: Tensor) -> None:
         self._seen["like"] = outputs.detach().new_ones(())
         try:
-            law = self.distribution(outputs)
+            laws.validate(law := self.distribution(outputs))
         except (ValueError, RuntimeError, IndexError) as error:
             raise ValueError(
                 f"Custom's function fails on the net's outputs, of shape {tuple(outputs.shape)}: "

@@ -37,6 +37,12 @@ def unvalidated(build: Callable[..., Distribution], *parameters: Tensor) -> Any:
     return law
 
 
+def validate(law: Distribution) -> None:
+    """Torch's own check of the parameters, which torch.compile and torch.export turn off."""
+    for part in _parts(law):
+        Distribution.__init__(part, part.batch_shape, part.event_shape, validate_args=True)
+
+
 def needs_gradient(law: Distribution) -> bool:
     values = (value for part in _parts(law) for value in vars(part).values())
     return any(isinstance(value, Tensor) and value.requires_grad for value in values)

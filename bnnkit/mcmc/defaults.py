@@ -18,7 +18,7 @@ _FEWEST_EPOCHS = 5
 # The work of one chain's cycle in the kernel, in multiplications. Inferred noise gets more, since
 # the posterior narrows as it falls. A unit's activation costs about as much as 20 weights.
 _CYCLE_WORK, _CYCLE_WORK_WITH_NOISE, _WORK_PER_UNIT = 2e9, 9e9, 20
-_ISOKINETIC_CYCLE_WORK, _FEWEST_ISOKINETIC_STEPS = 4e9, 400
+_ISOKINETIC_CYCLE_WORK, _FEWEST_ISOKINETIC_STEPS = 4e9, 700
 _STEPS_PER_ROW, _FEWEST_ROWS = 8, 25  # Few rows leave little to learn.
 _DRAWS_FOR_TAILS = 5  # a cycle. A real value beyond all draws can cost hundreds of nats.
 _WEIGHTS_FOR_SPARSE_REFRESH = 20_000  # From here, drawing noise is a real share of a step.

@@ -291,3 +291,10 @@ def test_large_counts_that_the_net_has_not_reached_get_a_warning():
     net.weight.data.zero_()
     net.bias.data.fill_(np.log(8000))
     bk.train(bk.lift(net, likelihood=Poisson()), (x, y), epochs=5, init="net", progress=False)
+
+
+def test_a_negative_scale_is_refused_even_if_torch_has_stopped_validating(monkeypatch):
+    monkeypatch.setattr(td.Distribution, "_validate_args", False)
+    bnn = bk.lift(nn.Linear(3, 1), likelihood=Custom(lambda f: td.Normal(f, -f.abs())))
+    with pytest.raises(ValueError, match=r"scale.*softplus"):
+        bk.sgmcmc(bnn, (torch.randn(4, 3), COUNTS))
