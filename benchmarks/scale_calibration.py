@@ -7,6 +7,7 @@ sampler is exact, the rank of each true scale among its draws is uniform.
 """
 
 import argparse
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -37,6 +38,7 @@ def ranks(seed: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulations", type=int, default=100)
+    warnings.filterwarnings("ignore", "The net fits poorly")  # Some true nets are nearly constant.
     table = pd.DataFrame(map(ranks, range(parser.parse_args().simulations)))
     bins = table * BINS // (CHAINS * SCHEDULE.total_draws + 1)
     for name, column in bins.items():

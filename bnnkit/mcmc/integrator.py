@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -60,10 +61,13 @@ class Integrator:
     ) -> None:
         self.position, self._layout, self._kernel = position, layout, kernel
         self._add_gradient, self._generator = add_gradient, generator
-        self._noise = torch.empty_like(position)
         masses = position.new_ones(len(layout.sizes))
         self.state = IntegratorState(torch.zeros_like(position), masses, batches)
         self.restored()
+
+    @cached_property
+    def _noise(self) -> Tensor:
+        return torch.empty_like(self.position)
 
     def restored(self) -> None:
         each = self._layout.spread(self.state.mass)
@@ -138,8 +142,10 @@ class Integrator:
     def thermalise(self, decay: float, spread: float) -> None:
         self.state.momentum.mul_(decay)
         if spread:
-            self._noise.normal_(generator=self._generator)
-            self.state.momentum.addcmul_(self._noise, self.root_mass, value=spread)
+            # The kernel draws its own noise, so a lasting buffer would lie idle.
+            noise = self._noise if self._kernel is None else torch.empty_like(self.position)
+            noise.normal_(generator=self._generator)
+            self.state.momentum.addcmul_(noise, self.root_mass, value=spread)
 
     def kick(self, gradient: Tensor, size: float = 0.0) -> None:
         """B, with the `gradient` at this position. It also closes the last step."""
