@@ -33,9 +33,9 @@ def penguins(name):
     y, scores = table.pop(TARGETS[name]), []
     for train, test in KFold(5, shuffle=True, random_state=0).split(table):
         data, new, truth = (table.iloc[train], y.iloc[train]), table.iloc[test], y.iloc[test]
-        start = time.process_time()
+        start = time.monotonic()
         model = bk.BNNRegressor(random_state=0).fit(*data)
-        ours = {"model": "BNNRegressor", "CPU s": time.process_time() - start, "rows": len(test)}
+        ours = {"model": "BNNRegressor", "seconds": time.monotonic() - start, "rows": len(test)}
         scores += [ours | bk.evaluate(model.predict_distribution(new), truth)]
         scores += [gaussian_process(model.encoder_, *data, new, truth.to_numpy())]
     for model, folds in pd.DataFrame(scores).groupby("model"):
@@ -43,21 +43,21 @@ def penguins(name):
         rmse = np.average(folds["rmse"] ** 2, weights=folds["rows"]) ** 0.5
         print(
             f"{model:13} RMSE {rmse:.0f}, NLL {means['nll']:.3f}, coverage "
-            f"{means['coverage']:.1%}, slowest fold {folds['CPU s'].max():.1f} CPU s"
+            f"{means['coverage']:.1%}, slowest fold {folds['seconds'].max():.1f} s"
         )
 
 
 def gaussian_process(encoder, table, y, new, truth):
     """On the same inputs as the net."""
-    x, start = encoder.transform(table).astype(float), time.process_time()
+    x, start = encoder.transform(table).astype(float), time.monotonic()
     kernel = 1.0 * kernels.RBF(np.full(x.shape[1], 3.0)) + kernels.WhiteKernel(0.1)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # useless inputs
         fitted = GaussianProcessRegressor(kernel, normalize_y=True).fit(x, y)
-    seconds = time.process_time() - start
+    seconds = time.monotonic() - start
     mean, sd = fitted.predict(encoder.transform(new), return_std=True)
     return {
         "model": "GP with ARD",
-        "CPU s": seconds,
+        "seconds": seconds,
         "rows": len(truth),
         "rmse": np.sqrt(np.mean((truth - mean) ** 2)),
         "nll": -stats.norm.logpdf(truth, mean, sd).mean(),
