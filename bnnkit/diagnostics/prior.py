@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,10 +35,12 @@ class InferredScales:
     Attributes:
         gains: A row per tensor: the 5%, 50% and 95% quantiles of its typical factor on the std.
         relevance: Of each input of the first layer, from 1 down. None without a scale for each.
+        lengthscales: The same quantiles, in pixels, for each tensor whose lengthscale is inferred.
     """
 
     gains: pd.DataFrame
     relevance: pd.Series | None
+    lengthscales: pd.DataFrame
 
 
 def check_prior(samples: Samples) -> Iterator[Finding]:
@@ -51,7 +53,7 @@ def check_prior(samples: Samples) -> Iterator[Finding]:
     sites = [site for site in samples.bnn.net_sites.values() if not site.scales]
     if not sites:
         return
-    totals = np.mean([[_spread(s, d.weights[s.name]) for s in sites] for d in _draws(samples)], 0)
+    totals = np.mean([[_spread(site, draw) for site in sites] for draw in _draws(samples)], 0)
     excesses = {}
     for site, total in zip(sites, totals, strict=True):
         temperature = _temperature(samples, site.name)
@@ -71,16 +73,26 @@ def check_prior(samples: Samples) -> Iterator[Finding]:
 def inferred_scales(samples: Samples, x: Any) -> InferredScales | None:
     """None if the prior has none. The rows `x` show how much each input varies."""
     sites = [site for site in samples.bnn.net_sites.values() if site.scales]
-    if not sites:
+    lengths = {n: (s.lengthscale,) for n, s in samples.bnn.net_sites.items() if s.lengthscale}
+    if not sites and not lengths:
         return None
-    log_gains = [[_log_gain(site, draw) for site in sites] for draw in _draws(samples)]
-    quantiles = np.exp(np.quantile(log_gains, [0.05, 0.5, 0.95], axis=0)).T
-    gains = pd.DataFrame(quantiles, [site.name for site in sites], ["low", "median", "high"])
+    gains = _quantiles(samples, {site.name: site.scales for site in sites})
     first = next((name for name, w in samples.bnn.net.named_parameters() if w.ndim > 1), None)
     site = next((site for site in sites if site.name == first and len(site.shape) == 2), None)
-    if site is None or all(scale.shape[-1:] != site.shape[-1:] for scale in site.scales):
-        return InferredScales(gains, None)
-    return InferredScales(gains, _relevance(samples, site, x))
+    relevance = None
+    if site is not None and any(scale.shape[-1:] == site.shape[-1:] for scale in site.scales):
+        relevance = _relevance(samples, site, x)
+    return InferredScales(gains, relevance, _quantiles(samples, lengths))
+
+
+def _quantiles(samples: Samples, logs: Mapping[str, Sequence[Site]]) -> pd.DataFrame:
+    """For each tensor, of the product of its latents' geometric means."""
+    sums = [
+        [sum(float(draw.weights[u.name].mean()) for u in own) for own in logs.values()]
+        for draw in _draws(samples)
+    ]
+    quantiles = np.exp(np.quantile(sums, [0.05, 0.5, 0.95], axis=0)).T
+    return pd.DataFrame(quantiles, list(logs), ["low", "median", "high"])
 
 
 def _draws(samples: Samples) -> Iterator[Draw]:
@@ -88,7 +100,8 @@ def _draws(samples: Samples) -> Iterator[Draw]:
     return map(samples._draw, range(0, total, math.ceil(total / _MOST_DRAWS)))
 
 
-def _spread(site: Site, weights: Tensor) -> float:
+def _spread(site: Site, draw: Draw) -> float:
+    weights = site.transformed(draw.weights[site.name], None, site.root(draw.weights), -1)
     return float(_terms(site, (weights - site.loc) / site.std).mean())
 
 
@@ -122,10 +135,6 @@ def _temperature(samples: Samples, name: str) -> float:
                 float(values.mean() - 2 * values.std(correction=0) / values.numel() ** 0.5)
             )
     return max(readings)
-
-
-def _log_gain(site: Site, draw: Draw) -> float:
-    return sum(float(draw.weights[scale.name].mean()) for scale in site.scales)
 
 
 def _relevance(samples: Samples, site: Site, x: Any) -> pd.Series | None:

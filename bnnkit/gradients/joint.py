@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bnnkit.data.batches import Batch
+from bnnkit.gradients.correlation import CorrelationTransform
 from bnnkit.gradients.declining import first_path
 from bnnkit.gradients.gradient import Gradient
 from bnnkit.gradients.native.backend import native_kernel
@@ -55,7 +56,7 @@ class JointGradient:
         self.prior = PriorGradient(list(run.bnn.sites.values()), position)
         self._scales = None
         if scale_sites(run.bnn.sites):
-            self._scales = ScaleTransform(run.bnn.sites, position, 1)
+            self._scales = LatentTransform(run.bnn.sites, position, 1)
             position = self._scales.values
         likelihood = likelihood or partial(likelihood_gradient, run, mode=mode, steps=steps)
         self.likelihood: Kernel | Gradient = likelihood(position)
@@ -104,11 +105,39 @@ def _family(site: Site) -> object:
     return site.density if site.density.independent else site.name
 
 
-class ScaleTransform:
+class LatentTransform:
     """Keeps `values` at `apply_scales(source, power)`, and carries a gradient back to `source`.
 
     All three are [chains, size] buffers. A function of `values` adds its gradient to `gradient`.
     """
+
+    def __init__(self, sites: Sites, source: Tensor, power: int) -> None:
+        self._stages: list[ScaleTransform | CorrelationTransform] = []
+        if any(site.scales for site in sites.values()):
+            self._stages.append(ScaleTransform(sites, source, power))
+            source = self._stages[0].values
+        if any(site.lengthscale for site in sites.values()):
+            self._stages.append(CorrelationTransform(sites, source, power))
+        self.values, self.gradient = self._stages[-1].values, self._stages[-1].gradient
+
+    def update(self) -> None:
+        """Follow `source`, and clear `gradient`."""
+        for stage in self._stages:
+            stage.update()
+
+    def add_gradient(self, out: Tensor) -> None:
+        for earlier, later in itertools.pairwise(self._stages):
+            later.add_gradient(earlier.gradient)
+        self._stages[0].add_gradient(out)
+
+    def add_volume_gradient(self, out: Tensor, alpha: float) -> None:
+        """Add `alpha` times the gradient of the log Jacobian."""
+        for stage in self._stages:
+            stage.add_volume_gradient(out, alpha)
+
+
+class ScaleTransform:
+    """The stage of `LatentTransform` that applies exp(Σ u)."""
 
     def __init__(self, sites: Sites, source: Tensor, power: int) -> None:
         self._source, self._power = source, power
@@ -141,3 +170,14 @@ class ScaleTransform:
         self.gradient.mul_(self.values if self._centre is None else self.values - self._centre)
         for span, terms, shape in self._sums:
             out[:, span].add_(terms.sum_to_size(shape).reshape(len(out), -1), alpha=self._power)
+
+    def add_volume_gradient(self, out: Tensor, alpha: float) -> None:
+        out.add_(self._volume, alpha=alpha * self._power)
+
+    @cached_property
+    def _volume(self) -> Tensor:
+        """The log Jacobian is linear in each log scale, with the number of weights it covers."""
+        volume = torch.zeros_like(self._source[0])
+        for span, terms, shape in self._sums:
+            volume[span] = terms.numel() / shape.numel()
+        return volume

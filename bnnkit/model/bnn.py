@@ -98,7 +98,8 @@ class BNN(PyroModule):
             )
         weights: dict[str, Tensor] = {}
         for name, site in (scale_sites(self.sites) | self.sites).items():
-            weights[name] = pyro.sample(name, site.distribution(site.log_scale(weights)))
+            prior = site.distribution(site.log_scale(weights), site.root(weights))
+            weights[name] = pyro.sample(name, prior)
         return self.observe(weights, x, y, num_data=num_data)
 
     def observe(self, weights: Weights, x: Any, y: Any, *, num_data: int | None) -> Tensor:
@@ -218,7 +219,14 @@ class BNN(PyroModule):
         scales = scale_sites(self.sites)
         if not scales:
             return self
-        if any(site.scales and site.prior.warns_if_fixed for site in self.sites.values()):
+        lost = [site for site in self.sites.values() if site.prior.warns_if_fixed]
+        if any(site.lengthscale for site in lost):
+            gains = ", with every gain at 1" if any(site.scales for site in lost) else ""
+            warn(
+                f"{method} cannot infer a lengthscale, so it uses lengthscale=1{gains}. Lift with "
+                "a fixed one, or use bk.sgmcmc or a mean-field or low-rank guide."
+            )
+        elif any(site.scales for site in lost):
             warn(
                 f"{method} cannot infer the scales of a hierarchical prior, so it uses the base "
                 "prior. Lift with that, or use bk.sgmcmc or a mean-field or low-rank guide."

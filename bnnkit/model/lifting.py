@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -103,7 +104,18 @@ def site_of(net: nn.Module, name: str, prior: Prior) -> Site:
         _scale_site(f"{name}.{key}", *declared, tensor)
         for key, declared in prior.latent_scales(role).items()
     )
-    return Site(name, tensor.shape, prior, loc, std, start_std, role.padding_row, scales)
+    site = Site(name, tensor.shape, prior, loc, std, start_std, role.padding_row, scales)
+    if (correlation := prior.latent_correlation()) is None:
+        return site
+    for scale in scales:
+        places = torch.arange(scale.size, device="cpu").view(scale.shape).expand(site.shape)
+        if places.reshape(-1, correlation.block).diff().any():
+            raise ValueError(
+                f"The latent scale {scale.name} varies within a filter whose lengthscale is "
+                "inferred. Give it one value for each filter, or fix the lengthscale."
+            )
+    lengthscale = _scale_site(f"{name}.log_lengthscale", correlation.prior, (), tensor)
+    return replace(site, correlation=correlation, lengthscale=lengthscale)
 
 
 def _scale_site(name: str, prior: Prior, shape: tuple[int, ...], tensor: Tensor) -> Site:

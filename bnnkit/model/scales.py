@@ -1,6 +1,7 @@
 """Latent scales: w = loc + exp(Σ u) (z - loc), where z and each log scale u are independent.
 
-The net and all results hold w, the centred form. Samplers move z, the non-centred form.
+The net and all results hold w, the centred form. Samplers move z, the non-centred form. An inferred
+lengthscale counts as a latent scale: it sets the L that multiplies each filter of z - loc.
 """
 
 from collections.abc import Mapping
@@ -14,15 +15,15 @@ Sites = Mapping[str, Site]
 
 
 def scale_sites(sites: Sites) -> dict[str, Site]:
-    return {scale.name: scale for site in sites.values() for scale in site.scales}
+    return {scale.name: scale for site in sites.values() for scale in site.latents}
 
 
 def apply_scales(sites: Sites, values: Mapping[str, Tensor], power: int = 1) -> dict[str, Tensor]:
     """From z to w or, with `power` -1, from w to z. Leading dimensions are kept."""
     return dict(values) | {
-        name: site.scaled(values[name], power * log_scale)
+        name: site.transformed(values[name], site.log_scale(values), site.root(values), power)
         for name, site in sites.items()
-        if (log_scale := site.log_scale(values)) is not None
+        if site.latents
     }
 
 
@@ -33,4 +34,7 @@ def noncentred_log_prior(sites: Sites, z: Mapping[str, Tensor]) -> Tensor:
 
 def log_prior(sites: Sites, w: Mapping[str, Tensor]) -> Tensor:
     """log p(w, u)."""
-    return torch.stack([s.log_prob(w[name], s.log_scale(w)) for name, s in sites.items()]).sum(0)
+    terms = [
+        site.log_prob(w[name], site.log_scale(w), site.root(w)) for name, site in sites.items()
+    ]
+    return torch.stack(terms).sum(0)

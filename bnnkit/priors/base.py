@@ -1,4 +1,4 @@
-"""What a prior supplies: a standardised density, its latent scales and a covariance root."""
+"""What a prior supplies: a standardised density, its latent scales and its correlation."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -45,6 +45,27 @@ class Role(NamedTuple):
             return ()
         inputs, *rest = self.shape[self.input_axis :]
         return (inputs, *[1] * len(rest))
+
+
+class LatentCorrelation(ABC):
+    """z is made of independent blocks N(0, K(u)), and the log lengthscale u is inferred.
+
+    Instances that are equal must have the same K, and be hashable.
+    """
+
+    @property
+    @abstractmethod
+    def block(self) -> int:
+        """How many consecutive entries are correlated."""
+
+    @property
+    @abstractmethod
+    def prior(self) -> "Prior":
+        """Of u."""
+
+    @abstractmethod
+    def matrices(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """K and dK/du, as [*u.shape, block, block]. K must be positive definite for every u."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,8 +126,12 @@ class Prior(ABC):
         """
         return {}
 
+    def latent_correlation(self) -> LatentCorrelation | None:
+        """The correlation, if it is inferred. Its u is the site "<tensor>.log_lengthscale"."""
+        return None
+
     def without_scales(self) -> "Prior":
-        """The prior with all its log scales at zero."""
+        """The prior with all its log scales at zero, a log lengthscale too."""
         return self
 
     def covariance_root(self) -> np.ndarray | None:

@@ -9,7 +9,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from bnnkit.checks import check_choice, check_positive
-from bnnkit.priors.base import LatentScales, Prior, Role
+from bnnkit.priors.base import LatentCorrelation, LatentScales, Prior, Role
 from bnnkit.priors.independent import Gaussian, Secant, StudentT
 
 _LOG_HALF_CAUCHY = Secant(math.pi / 2)
@@ -78,8 +78,11 @@ class Hierarchical(_ScaleMixture):
     def latent_scales(self, role: Role) -> LatentScales:
         return _gains(self.log_gain_std, role.per_input if self.per == "input" else ())
 
+    def latent_correlation(self) -> LatentCorrelation | None:
+        return self.base.latent_correlation()
+
     def without_scales(self) -> Prior:
-        return self.base
+        return self.base.without_scales()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

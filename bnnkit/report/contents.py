@@ -56,6 +56,7 @@ def collect(
             if name in random
         },
         "gains": {} if scales is None else scales.gains.to_dict("index"),
+        "lengthscales": {} if scales is None else scales.lengthscales.to_dict("index"),
         "relevance": []
         if ranked is None
         else [{"input": k, "relevance": v} for k, v in ranked.items()],

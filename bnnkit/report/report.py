@@ -43,6 +43,7 @@ class Report:
         monte_carlo_error: The sd of each score over reruns and, under "prediction", that of the
             predictions as a share of the predictive sd. It is empty without several chains.
         relevance: Of each input, from 1 down, if the prior infers a scale for each. Else None.
+        lengthscales: The 5%, 50% and 95% quantiles of each inferred lengthscale. Else None.
 
     Examples:
         >>> report = bk.diagnose(samples, (x_test, y_test))
@@ -69,6 +70,9 @@ class Report:
             step = next_step(posterior, diagnostics, None if scored is None else scored.prediction)
         self.next_step: dict[str, Any] | None = step.options
         self.relevance: pd.Series | None = scales and scales.relevance
+        self.lengthscales: pd.DataFrame | None = None
+        if scales is not None and len(scales.lengthscales):
+            self.lengthscales = scales.lengthscales
         self._scored = scored
         self._contents = collect(posterior, diagnostics, scored, scales)
         self._contents |= overview(posterior, self.verdict, step, self.monte_carlo_error)
@@ -125,6 +129,12 @@ class Report:
             lines.append(
                 filled("Most relevant inputs: " + ", ".join(f"{k} ({v:.2g})" for k, v in first))
             )
+        if self.lengthscales is not None:
+            each = (
+                f"{name} {row['median']:.3g} ({row['low']:.3g} to {row['high']:.3g})"
+                for name, row in self.lengthscales.iterrows()
+            )
+            lines.append(filled("Lengthscales, with 90% intervals: " + ", ".join(each)))
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -42,7 +42,7 @@ def record_model(bnn: BNN) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, {
         "layers": _layers_of(bnn.net),
         "sites": {
-            name: {"prior": record_value("prior", s.prior), "std": s.std, "scales": len(s.scales)}
+            name: {"prior": record_value("prior", s.prior), "std": s.std, "scales": len(s.latents)}
             for name, s in bnn.net_sites.items()
         },
         "likelihood": record_value("likelihood", bnn.likelihood),

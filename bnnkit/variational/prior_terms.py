@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bnnkit import priors
-from bnnkit.gradients.joint import PriorGradient, ScaleTransform
+from bnnkit.gradients.joint import LatentTransform, PriorGradient
 from bnnkit.layout import Layout
 from bnnkit.model.scales import log_prior
 from bnnkit.model.site import Site
@@ -36,17 +36,14 @@ class WithScales(AtPoint):
 
     def __init__(self, sites: list[Site], point: Tensor) -> None:
         super().__init__(sites, point)
-        self._scales = ScaleTransform(self._sites, point, -1)
+        self._scales = LatentTransform(self._sites, point, -1)
         self._score = PriorGradient(sites, self._scales.values)
-        # The log Jacobian is linear in each log scale, with the number of weights that it covers.
-        sizes = {u.name: site.size / u.size for site in sites for u in site.scales}
-        self._volume = self._layout.spread(point.new_tensor([sizes.get(s.name, 0) for s in sites]))
 
     def add_gradient(self, out: Tensor, alpha: float) -> None:
         self._scales.update()
         super().add_gradient(self._scales.gradient, alpha)
         self._scales.add_gradient(out)
-        out.sub_(self._volume, alpha=alpha)
+        self._scales.add_volume_gradient(out, alpha)
 
 
 class ClosedForm(AtPoint, ABC):
@@ -104,7 +101,7 @@ def prior_terms(
     sites: list[Site], mean: Tensor, draw: Tensor, *, is_diagonal: bool
 ) -> Iterator[tuple[slice, AtPoint]]:
     """Terms that cover `sites`, each with its span of the [chains, size] buffers."""
-    if any(site.scales for site in sites):
+    if any(site.latents for site in sites):
         yield slice(None), WithScales(sites, draw)
         return
     # By exact type, as a user's subclass may have another density.

@@ -23,6 +23,7 @@ from tests.oracles import assert_mean_is
 
 QUIET = {"seed": 0, "progress": False}
 BASES = [Gaussian(), Laplace(gain=2.0), StudentT(df=4, center="net"), Matern(nu=1.5)]
+BASES += [Matern(lengthscale=None, center="net")]
 STD, NOISE, LOG_GAIN_STD = 0.3, 1.5, 0.7
 
 

@@ -56,7 +56,14 @@ def test_the_scales_reach_their_law_given_the_weights(temperature):
 
 @pytest.mark.parametrize(
     "prior",
-    [bk.priors.Auto(), Horseshoe(), Hierarchical(Laplace(), "input"), Hierarchical(Matern())],
+    [
+        bk.priors.Auto(),
+        Horseshoe(),
+        Hierarchical(Laplace(), "input"),
+        Hierarchical(Matern()),
+        Matern(2.5, None),
+        Hierarchical(Matern(lengthscale=None), "input"),
+    ],
     ids=repr,
 )
 def test_it_keeps_the_prior_and_the_weights_of_a_whole_net(prior):

@@ -58,7 +58,9 @@ def knows_steps(run: Run) -> bool:
     """Whether the batches and the priors are such that the kernel could take whole steps."""
     is_plain = run.batches.augment is None and isinstance(run.batches.rows, ArrayRows)
     return is_plain and all(
-        type(site.density) in FAMILIES and (len(site.shape) <= 2 or not site.scales)
+        type(site.density) in FAMILIES
+        and (len(site.shape) <= 2 or not site.scales)
+        and site.lengthscale is None
         for site in run.bnn.sites.values()
     )
 

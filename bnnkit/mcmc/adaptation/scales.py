@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bnnkit.mcmc.adaptation.lengthscales import LengthscaleUpdate
 from bnnkit.model.site import Site
 from bnnkit.run.context import Run
 
@@ -44,7 +45,14 @@ class ScaleUpdate:
             if len(scales) > 1 and (common := scales[0]).size == 1:
                 parts = [_Part(common, common, 1), _Part(scales[1], common, -1)]
                 rounds.setdefault("common", []).extend(parts)
-        self._rounds = [_Round(run, parts, temperature) for parts in rounds.values()]
+        self._rounds: list[_Round | LengthscaleUpdate] = [
+            _Round(run, parts, temperature) for parts in rounds.values()
+        ]
+        self._rounds += [
+            LengthscaleUpdate(run, site, temperature)
+            for site in run.bnn.sites.values()
+            if site.lengthscale and site.size <= _MOST_WEIGHTS
+        ]
 
     def __bool__(self) -> bool:
         return bool(self._rounds)

@@ -47,7 +47,7 @@ def linear_model(run: Run, may_take_all: bool) -> LinearModel | None:
     is_plain &= run.uncut is None  # With less memory, this head would not have been cut off.
     size = sum(site.size for site in sites)
     is_plain &= len(sites) <= 2 or size <= _MOST_DENSE
-    if not (is_plain and all(site.density.independent for site in sites)):
+    if not (is_plain and all(s.density.independent and not s.lengthscale for s in sites)):
         return None
     if (layers := dense_layers(run)) is not None:
         if len(layers) > 1 or layers[0].activation != likelihood.final_activation:
