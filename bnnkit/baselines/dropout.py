@@ -23,6 +23,7 @@ from bnnkit.posterior.prediction import Prediction
 from bnnkit.run.context import start_run
 from bnnkit.run.residuals import site_modes
 from bnnkit.runtime import seeded
+from bnnkit.torch_internals import DROPOUTS
 
 _DRAWS = 100
 _ROWS_A_BATCH = 512
@@ -246,7 +247,7 @@ def own_dropout(bnn: BNN, x: Inputs) -> OwnDropout:
     """From a trial in each mode, on a copy, since training mode may change buffers."""
     net = copy_of(bnn.net)
     for layer in net.modules():
-        if isinstance(layer, nn.modules.dropout._DropoutNd):
+        if isinstance(layer, DROPOUTS):
             layer.forward = nn.Identity().forward
     # Twice the first row, because BatchNorm refuses to train on one.
     rows = bnn.conversion(x)(map_inputs(lambda tensor: tensor[[0, 0]], x))

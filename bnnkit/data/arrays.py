@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import listed
+from bnnkit.torch_internals import outside_transforms
 
 
 def is_pandas(values: object) -> bool:
@@ -162,7 +163,8 @@ def constant(owner: Hashable, attribute: str, like: Tensor) -> Tensor:
 
     It is copied once, because each copy to a GPU makes the host wait.
     """
-    if type(like) is not Tensor or torch.compiler.is_compiling():  # A fake one must not be kept.
+    is_fake = type(like) is not Tensor or torch.compiler.is_compiling()  # and must not be kept
+    if is_fake or outside_transforms is None:
         return like.new_tensor(getattr(owner, attribute))
     return _kept(owner, attribute, like.dtype, like.device)
 
@@ -170,5 +172,5 @@ def constant(owner: Hashable, attribute: str, like: Tensor) -> Tensor:
 @lru_cache(maxsize=64)
 def _kept(owner: Hashable, attribute: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     # It outlives this call, so it must not belong to inference mode or to a torch.func transform.
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), outside_transforms():
         return torch.tensor(getattr(owner, attribute), dtype=dtype, device=device)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, Dataset
 
 from bnnkit.data.arrays import as_tensor, check_finite, in_column_order, padded
+from bnnkit.torch_internals import pytree
 
 Inputs = Tensor | dict[str, Tensor]
 

@@ -9,6 +9,9 @@ import torch
 from torch import nn
 
 from bnnkit.runtime import seeded
+from bnnkit.torch_internals import (
+    children_of,
+)
 
 _NOT_STORED = ("device", "dtype", "args", "kwargs", "_weight", "_freeze")
 
@@ -43,7 +46,7 @@ def _described(net: nn.Module) -> dict[str, Any]:
     kind = type(net)
     if kind is nn.Sequential:
         # named_children would skip the second use of a shared activation.
-        layers = {name: _described(m) for name, m in net._modules.items() if m is not None}
+        layers = {name: _described(m) for name, m in children_of(net).items() if m is not None}
         return {"type": "Sequential", "layers": layers}
     if vars(nn).get(kind.__name__) is not kind:
         raise TypeError(f"{kind} is none of torch's own layers.")

@@ -13,6 +13,7 @@ from bnnkit.run.context import Run
 from bnnkit.run.divergence import Watch
 from bnnkit.run.progress import Progress
 from bnnkit.schedules import Step
+from bnnkit.torch_internals import adam_ascent
 
 _STEPS_PER_DROP = 50
 
@@ -44,21 +45,7 @@ class Adam:
 
     def step(self, gradient: Tensor, lr: float) -> None:
         self.count += 1
-        torch._fused_adam_(
-            [self.position],
-            [gradient],
-            [self.mean],
-            [self.square],
-            [],
-            [self.count],
-            lr=lr,
-            beta1=self.betas[0],
-            beta2=self.betas[1],
-            weight_decay=0.0,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=True,
-        )
+        adam_ascent(self.position, gradient, self.mean, self.square, self.count, lr, self.betas)
 
     def drop_negligible(self) -> None:
         zero_negligible(self.position, self.mean)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from bnnkit.checks import listed
 from bnnkit.gradients.declining import (
@@ -26,6 +25,7 @@ from bnnkit.gradients.traced.replay import Replay, Trace
 from bnnkit.layout import Layout
 from bnnkit.run.context import WORK_FOR_THREADS, Run
 from bnnkit.runtime import seeded, threads
+from bnnkit.torch_internals import pytree
 
 # add_gradient(out, batch, alpha) does out += alpha * gradient, and returns each chain's value.
 AddGradient = Callable[[Tensor, Any, float], Tensor]

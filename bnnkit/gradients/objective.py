@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import _pytree as pytree
 
 from bnnkit.model.watcher import Call, Watcher
 from bnnkit.runtime import vmap_fallback
+from bnnkit.torch_internals import pytree, version_of
 
 # A scalar for one chain, from its parameters and its batch: any nest of tensors.
 Objective = Callable[[dict[str, Tensor], Any], Tensor]
@@ -28,7 +28,7 @@ class FlatObjective:
 
     objective: Objective
     names: Sequence[str]
-    structure: pytree.TreeSpec  # of a batch
+    structure: Any  # of a batch
     in_bf16: bool = False
     channels_last: bool = False
 
@@ -86,7 +86,7 @@ def leaves_of(batch: Any) -> list[Tensor]:
 @contextmanager
 def channels_last() -> Iterator[None]:
     """Shapes and values stay as they are. The layers after a convolution inherit its layout."""
-    parted: list[tuple[Tensor, int]] = []  # tensors that should share their memory
+    parted: list[tuple[Tensor, object]] = []  # tensors that should share their memory
 
     def run(call: Call) -> Any:
         function, args, kwargs = call
@@ -98,12 +98,12 @@ def channels_last() -> Iterator[None]:
             if function is not Tensor.view:
                 raise
         copy = args[0].contiguous().view(*args[1:], **kwargs)  # the usual x.view(len(x), -1)
-        parted.extend([(args[0], args[0]._version), (copy, copy._version)])
+        parted.extend((tensor, version_of(tensor)) for tensor in (args[0], copy))
         return copy
 
     with Watcher(run):
         yield
-    if any(tensor._version != version for tensor, version in parted):
+    if any(version_of(tensor) != version for tensor, version in parted):
         raise RuntimeError(
             "The net writes to a view that channels_last cannot give. Pass compile=False."
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 from bnnkit.gradients.objective import FlatObjective
 from bnnkit.gradients.traced.replay import Replay, Trace
 from bnnkit.run.chain_state import ChainStates
+from bnnkit.torch_internals import add_each
 
 Chains = int | slice  # one chain, or a group under vmap
 
@@ -46,7 +47,7 @@ class Loop:
         values = []
         for chain in range(len(leaves[0])):
             value, *gradients = self._differentiate(chain, leaves)
-            torch._foreach_add_(target.of(chain), gradients, alpha=alpha)
+            add_each(target.of(chain), gradients, alpha)
             values.append(value)
         return torch.stack(values)
 
@@ -89,13 +90,13 @@ class Traced:
     def add_to(self, target: Target, leaves: Sequence[Tensor], alpha: float) -> Tensor:
         if len(self.tasks) == 1 and isinstance(self.tasks[0].chains, slice):
             values, *gradients = self.tasks[0].replay(*leaves)
-            torch._foreach_add_(target.tensors, gradients, alpha=alpha)
+            add_each(target.tensors, gradients, alpha)
             return values
         each = map if self.workers is None else self.workers.map
         results = each(lambda task: self._run(task, leaves), self.tasks)
         parts = []
         for task, (value, *gradients) in zip(self.tasks, results, strict=True):
-            torch._foreach_add_(target.of(task.chains), gradients, alpha=alpha)
+            add_each(target.of(task.chains), gradients, alpha)
             parts.append(value)
         values = torch.hstack(parts)
         return values if self.pieces == 1 else values.view(-1, self.pieces).sum(1)

@@ -14,6 +14,7 @@ from bnnkit.data.inputs import Inputs
 from bnnkit.model.bnn import BNN
 from bnnkit.model.instances import Layers
 from bnnkit.model.network import Network
+from bnnkit.torch_internals import convolve
 
 _FORWARDS = [kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)]
 
@@ -83,7 +84,7 @@ def acting_on_activations(bnn: BNN, factored: Mapping[str, Factored]) -> Network
 
 
 def _forward(layer: Any, factored: Factored, input: Tensor) -> Tensor:  # torch's name for x
-    apply = functional.linear if isinstance(layer, nn.Linear) else layer._conv_forward
+    apply = functional.linear if isinstance(layer, nn.Linear) else partial(convolve, layer)
     outputs = apply(input * _per_channel(layer, factored.s), factored.weight, None)
     outputs = outputs * _per_channel(layer, factored.r)
     return outputs if layer.bias is None else outputs + _per_channel(layer, layer.bias)

@@ -16,6 +16,7 @@ from bnnkit.guides.family import Family
 from bnnkit.guides.rank_one import OBJECTIVES, Objective
 from bnnkit.memory import require_memory
 from bnnkit.model.bnn import BNN, check_bnn
+from bnnkit.torch_internals import convert_tensors, version_of
 
 _RANK = 10
 _FACTOR_PRIOR = priors.Gaussian()
@@ -37,7 +38,7 @@ class Guide(nn.Module):
         self._family = family
         for name, value in family.layout.views(parameters).items():
             self.register_parameter(name, nn.Parameter(value.clone()))
-        self._versions_when_copied: list[int] | None = None
+        self._versions_when_copied: list[object] | None = None
 
     @property
     def bnn(self) -> BNN:
@@ -97,8 +98,8 @@ class Guide(nn.Module):
         self._versions_when_copied = self._versions()
         return self._family, parameters
 
-    def _versions(self) -> list[int]:
-        return [parameter._version for parameter in self.parameters()]
+    def _versions(self) -> list[object]:
+        return [version_of(parameter) for parameter in self.parameters()]
 
     def _flat(self) -> Tensor:
         self._follow_model()
@@ -107,11 +108,11 @@ class Guide(nn.Module):
     def _follow_model(self) -> None:
         device, dtype = self.bnn.device, self.bnn.dtype
         if any((p.device, p.dtype) != (device, dtype) for p in self.parameters()):
-            super()._apply(lambda tensor: tensor.to(device, dtype))
+            convert_tensors(self, lambda tensor: tensor.to(device, dtype), as_plain=True)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Behind .to() and .double(): the model moves, and the guide follows it.
-        self.bnn._apply(fn)
+        convert_tensors(self.bnn, fn)
         self._follow_model()
         return self
 

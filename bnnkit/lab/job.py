@@ -30,6 +30,7 @@ from bnnkit.posterior.base import Posterior
 from bnnkit.report import diagnose
 from bnnkit.report.report import ood_inputs
 from bnnkit.runtime import choose_device, seeded, threads
+from bnnkit.torch_internals import forget_workers
 
 DIVERGED = "diverged"
 
@@ -160,7 +161,7 @@ def prepare_job(
     net = copy_of(net).cpu()  # Each worker moves it to its own device.
     if isinstance(train, DataLoader):
         train = copy.copy(train)
-        train._iterator = None  # Persistent workers that are running cannot be sent anywhere.
+        forget_workers(train)  # Persistent workers that are running cannot be sent anywhere.
     with seeded(0, torch.device("cpu")), torch.inference_mode(False), torch.no_grad():
         priors = {cell.labels["prior"]: cell.prior for cell in cells}
         for label, prior in reversed(priors.items()):

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from bnnkit.likelihoods.fisher import Fisher, in_runs
 from bnnkit.model import watcher
+from bnnkit.torch_internals import keeping_activations
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _STATISTICS_NORM = ("input", "running_mean", "running_var", "weight", "bias")
@@ -204,8 +205,12 @@ class Taps(watcher.Watcher):
         return self._squashed[0] if self._squashed and self._squashed[1] is outputs else None
 
     def _follow(self, call: watcher.Call) -> Any:
-        if self._names and self._layers:
-            watcher.keep_activations()
+        if not (self._names and self._layers):
+            return self._run(call)
+        with keeping_activations():  # No watcher would see the second pass of a checkpoint.
+            return self._run(call)
+
+    def _run(self, call: watcher.Call) -> Any:
         if call.function in self._layers:
             arguments = call.arguments(*self._layers[call.function][0])
             roles = {role: self._names.get(id(arguments.get(role))) for role in ("weight", "bias")}

@@ -13,6 +13,7 @@ from torch.distributions import Distribution
 
 from bnnkit.data.weights import per_term
 from bnnkit.runtime import seeded
+from bnnkit.torch_internals import stop_validating, validates_by_default
 
 _HERMITE_NODES = 8  # More would reach quantiles that float32 cannot tell from 1.
 _SAMPLES = 128
@@ -25,7 +26,7 @@ def unvalidated(build: Callable[..., Distribution], *parameters: Tensor) -> Any:
     turn a blow-up, which a sampler recovers from, into an error.
     """
     with _LOCK:
-        _VALIDATING.append(_VALIDATING[0] if _VALIDATING else Distribution._validate_args)
+        _VALIDATING.append(_VALIDATING[0] if _VALIDATING else validates_by_default())
         Distribution.set_default_validate_args(False)
     try:
         law = build(*parameters)
@@ -33,7 +34,7 @@ def unvalidated(build: Callable[..., Distribution], *parameters: Tensor) -> Any:
         with _LOCK:
             Distribution.set_default_validate_args(_VALIDATING.pop() and not _VALIDATING)
     for part in _parts(law):
-        part._validate_args = False
+        stop_validating(part)
     return law
 
 

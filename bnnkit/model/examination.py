@@ -17,6 +17,7 @@ from bnnkit.model.instances import GENERATORS, Layers, attributes_of
 from bnnkit.model.network import Behaviour, Mode, Network, Weights
 from bnnkit.model.watcher import Call, Watcher, tensors_in
 from bnnkit.runtime import generator_states, seeded
+from bnnkit.torch_internals import memory_of
 
 _DERIVATIVES = {"grad", "backward", "_make_dual"}
 _DEPTH = 4  # of containers and objects within an attribute
@@ -150,11 +151,11 @@ class _Subject:
         before, written, calls = self._copied(held), set(), set()
         tensors = {key: value for key, value in held.items() if isinstance(value, Tensor)}
         by_id = {id(tensor): key for key, tensor in tensors.items()}
-        by_memory = {_memory(tensor): key for key, tensor in tensors.items() if _memory(tensor)}
+        by_memory = {memory_of(tensor): key for key, tensor in tensors.items() if memory_of(tensor)}
 
         def note(call: Call) -> Any:
-            if _writes(call) and _memory(call.args[0]) in by_memory:
-                written.add(by_memory[_memory(call.args[0])])
+            if _writes(call) and memory_of(call.args[0]) in by_memory:
+                written.add(by_memory[memory_of(call.args[0])])
             result = call.run()
             calls.add(call.name)
             if not call.is_query(result):
@@ -215,11 +216,6 @@ def _writes(call: Call) -> bool:
     if call.name == "__set__":
         return call.function.__self__.__name__ == "data"  # type: ignore[attr-defined]
     return call.name == "__setitem__" or (call.name.endswith("_") and not call.name.endswith("__"))
-
-
-def _memory(tensor: Tensor) -> int:
-    is_plain = tensor.layout == torch.strided and torch._C._has_storage(tensor)
-    return tensor.untyped_storage()._cdata if is_plain else 0
 
 
 def _leaves(key: Key, value: Any) -> Iterator[tuple[Key, Any]]:

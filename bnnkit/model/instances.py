@@ -11,12 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from bnnkit.model.watcher import Call, Watcher
+from bnnkit.torch_internals import (
+    MEMBERS,
+    buffers_of,
+    children_of,
+    parameters_of,
+    unwatched,
+)
 
 Layers = dict[str, nn.Module]  # by path. The net itself is "".
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
-_MEMBERS = ("_modules", "_parameters", "_buffers")
 # Larger attributes are shared between calls, unless the net has been seen to change them.
 _MOST_BYTES, _MOST_PARTS = 2**20, 300
 
@@ -60,14 +66,14 @@ class Template:
 
     def instance(self, tensors: Mapping[str, Any], *, share: bool = True) -> Layers:
         """A copy that holds `tensors` under their names. `share` is for large buffers."""
-        with torch._C.DisableTorchFunction():  # Watchers should see the forward pass alone.
+        with unwatched():  # Watchers should see the forward pass alone.
             layers = {path: _twin(plan) for path, plan in self._plans.items()}
             twins: dict[int, Any] = {id(p.layer): layers[path] for path, p in self._plans.items()}
             for path, plan in self._plans.items():
                 self._fill(layers[path], path, plan.layer, tensors, twins, share)
             for name, value in tensors.items():
                 path, _, attribute = name.rpartition(".")
-                if path in layers and attribute not in layers[path]._parameters:
+                if path in layers and attribute not in parameters_of(layers[path]):
                     put(layers, name, value)
             twins |= {id(tensor): tensor.clone() for tensor in self._tensors}
             twins |= {id(generator): _reseeded(generator) for generator in self.generators}
@@ -87,11 +93,12 @@ class Template:
         twins: dict[int, Any],
         share: bool,
     ) -> None:
-        for attribute, child in layer._modules.items():
-            twin._modules[attribute] = twins.setdefault(id(child), child)
-        if "_orig_mod" in layer._modules:  # torch.compile's wrapper would call the original.
-            vars(twin)["forward"] = twin._modules["_orig_mod"]
-        for own, given in ((twin._parameters, layer._parameters), (twin._buffers, layer._buffers)):
+        for attribute, child in children_of(layer).items():
+            children_of(twin)[attribute] = twins.setdefault(id(child), child)
+        if "_orig_mod" in children_of(layer):  # torch.compile's wrapper would call the original.
+            vars(twin)["forward"] = children_of(twin)["_orig_mod"]
+        for members in (parameters_of, buffers_of):
+            own, given = members(twin), members(layer)
             for attribute, tensor in given.items():
                 name = joined(path, attribute)
                 if tensor is None:
@@ -99,7 +106,7 @@ class Template:
                 if name in tensors:
                     twins[id(tensor)] = tensors[name]
                 elif id(tensor) not in twins:
-                    is_copied = given is layer._buffers and not (share and _is_large(tensor))
+                    is_copied = members is buffers_of and not (share and _is_large(tensor))
                     is_copied = is_copied or name in self.changing
                     twins[id(tensor)] = tensor.detach().clone() if is_copied else tensor
                 own[attribute] = twins[id(tensor)]
@@ -107,7 +114,7 @@ class Template:
     def _plan(self, layer: nn.Module, own: Mapping[int, Any]) -> _Plan:
         plan = _Plan(layer)
         for name, value in vars(layer).items():
-            if name in _MEMBERS or (isinstance(value, dict | list | set) and not value):
+            if name in MEMBERS or (isinstance(value, dict | list | set) and not value):
                 plan.empty.append(name)
             elif not isinstance(value, int | float | str | None):
                 memo = _Memo(own)
@@ -135,8 +142,9 @@ def joined(path: str, attribute: str) -> str:
 def attributes_of(layers: Layers) -> Iterator[tuple[str, Any]]:
     """All that the layers hold but other layers and their mode, by name."""
     for path, layer in layers.items():
-        plain = {name: value for name, value in vars(layer).items() if name not in _MEMBERS}
-        for name, value in (*plain.items(), *layer._parameters.items(), *layer._buffers.items()):
+        plain = {name: value for name, value in vars(layer).items() if name not in MEMBERS}
+        tensors = *parameters_of(layer).items(), *buffers_of(layer).items()
+        for name, value in (*plain.items(), *tensors):
             if name != "training":
                 yield joined(path, name), value
 
@@ -145,7 +153,7 @@ def put(layers: Layers, name: str, value: Any) -> None:
     """Set a parameter, a buffer or an attribute. A Python number stays one."""
     path, _, attribute = name.rpartition(".")
     layer = layers[path]
-    for members in (layer._parameters, layer._buffers):
+    for members in (parameters_of(layer), buffers_of(layer)):
         if attribute in members:
             members[attribute] = value
             return

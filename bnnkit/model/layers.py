@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from bnnkit.errors import warn
 from bnnkit.priors.base import Role
+from bnnkit.torch_internals import CONVOLUTIONS, DROPOUTS
 
-CONVOLUTIONS = (nn.modules.conv._ConvNd,)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
@@ -88,7 +88,7 @@ def dropout_rates(net: nn.Module) -> dict[str, float]:
     """The rate of each layer that applies dropout itself."""
     rates = {}
     for name, layer in net.named_modules():
-        if isinstance(layer, nn.modules.dropout._DropoutNd):
+        if isinstance(layer, DROPOUTS):
             rates[name] = float(layer.p)
         elif isinstance(layer, nn.MultiheadAttention) or (
             isinstance(layer, nn.RNNBase) and layer.num_layers > 1  # it acts between layers

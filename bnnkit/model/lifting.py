@@ -21,6 +21,9 @@ from bnnkit.model.network import Network
 from bnnkit.model.scales import scale_sites
 from bnnkit.model.site import Site
 from bnnkit.priors import Prior
+from bnnkit.torch_internals import (
+    pre_hooks_of,
+)
 
 Rules = Mapping[Any, Prior | None]
 
@@ -185,7 +188,7 @@ def _warn_of_lost_ties(net: nn.Module, sites: Mapping[str, Site]) -> None:
     """A view of a weight, such as a decoder's `encoder.weight.t()`, does not follow its draws."""
     tensors: dict[str, Tensor] = dict(net.named_parameters())
     for path, layer in net.named_modules():
-        if not layer._forward_pre_hooks:  # Those of torch.nn.utils renew such attributes.
+        if not pre_hooks_of(layer):  # Those of torch.nn.utils renew such attributes.
             tensors |= {joined(path, n): t for n, t in vars(layer).items() if type(t) is Tensor}
     by_address: dict[int, list[str]] = {}
     for name, tensor in tensors.items():

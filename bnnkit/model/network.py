@@ -15,6 +15,7 @@ from bnnkit.model import spectral
 from bnnkit.model.instances import Layers, Template, copy_of, layers_of, put
 from bnnkit.model.layers import dropout_rates
 from bnnkit.model.watcher import Call, Watcher
+from bnnkit.torch_internals import NORMS_WITH_STATISTICS, convert_tensors, unwatched
 
 Weights = Mapping[str, Tensor]
 
@@ -22,8 +23,6 @@ Weights = Mapping[str, Tensor]
 # statistics. "train": also dropout, and whatever else the net does in training.
 # "dropout": as "eval", but with dropout on.
 Mode = Literal["eval", "sample", "train", "dropout"]
-
-_NORMS_WITH_STATISTICS = nn.modules.batchnorm._NormBase
 
 _continued: ContextVar[tuple[nn.Module, Layers] | None] = ContextVar("continued", default=None)
 
@@ -217,7 +216,8 @@ class Network:
     @torch.inference_mode(False)
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Network":
         """A copy on another device or in another dtype."""
-        return Network(copy_of(self.module)._apply(convert), self._slots, self._padding_rows)
+        convert_tensors(module := copy_of(self.module), convert)
+        return Network(module, self._slots, self._padding_rows)
 
     def _run(self, state: dict[str, Any], x: Inputs, mode: Mode) -> Any:
         module, layers = _continued.get() or (None, {})
@@ -236,7 +236,7 @@ class Network:
             for path in self._recurrent:  # cuDNN differentiates them only in training mode.
                 vars(layers[path]).update(training=True, dropout=0.0)
         for path in self._normalised:
-            with torch._C.DisableTorchFunction():
+            with unwatched():
                 spectral.set_singular_vectors(layers[path])
         if isinstance(x, Nodes):
             x = {name: tensor.clone() for name, tensor in x.graph.tensors.items()}
@@ -302,7 +302,7 @@ def _slots_of(net: nn.Module) -> dict[str, list[str]]:
 
 
 def _has_running_statistics(layer: nn.Module) -> bool:
-    return isinstance(layer, _NORMS_WITH_STATISTICS) and layer.running_mean is not None
+    return isinstance(layer, NORMS_WITH_STATISTICS) and layer.running_mean is not None
 
 
 def _is_live(name: str, norm: nn.Module, random_slots: list[str]) -> bool:

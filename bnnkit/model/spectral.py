@@ -9,39 +9,46 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
+
+from bnnkit.torch_internals import (
+    buffers_of,
+    is_spectral_parametrization,
+    parameters_of,
+    pre_hooks_of,
+)
 
 
 def is_normalised(layer: nn.Module) -> bool:
     """Whether the layer holds a matrix under either of torch's two spectral norms."""
     if isinstance(layer, ParametrizationList):
-        return any(isinstance(step, _SpectralNorm) for step in layer)
+        return any(is_spectral_parametrization(step) for step in layer)
     return any(_hooks(layer))
 
 
 def iterates_in_training(layer: nn.Module) -> bool:
-    return isinstance(layer, _SpectralNorm) or (any(_hooks(layer)) and not any(layer.children()))
+    return is_spectral_parametrization(layer) or (any(_hooks(layer)) and not any(layer.children()))
 
 
 @torch.no_grad()
 def set_singular_vectors(layer: Any) -> None:
     for hook in _hooks(layer):
         matrix = hook.reshape_weight_to_matrix(getattr(layer, f"{hook.name}_orig"))
-        layer._buffers[f"{hook.name}_u"], layer._buffers[f"{hook.name}_v"] = _top_vectors(matrix)
+        buffers = buffers_of(layer)
+        buffers[f"{hook.name}_u"], buffers[f"{hook.name}_v"] = _top_vectors(matrix)
         setattr(layer, hook.name, hook.compute_weight(layer, do_power_iteration=False))
     if isinstance(layer, ParametrizationList):
-        inputs = list(layer._parameters.values())
+        inputs = list(parameters_of(layer).values())
         for step in layer:
-            if isinstance(step, _SpectralNorm) and inputs[0].ndim > 1:  # type: ignore[union-attr]
-                matrix = step._reshape_weight_to_matrix(inputs[0])  # type: ignore[arg-type]
-                step._buffers["_u"], step._buffers["_v"] = _top_vectors(matrix)
+            if is_spectral_parametrization(step) and inputs[0].ndim > 1:
+                matrix = inputs[0].movedim(step.dim, 0).flatten(1)
+                buffers_of(step)["_u"], buffers_of(step)["_v"] = _top_vectors(matrix)
             inputs = [step(*inputs)]
 
 
 def _hooks(layer: nn.Module) -> Iterator[Any]:
-    return (hook for hook in layer._forward_pre_hooks.values() if isinstance(hook, SpectralNorm))
+    return (hook for hook in pre_hooks_of(layer).values() if isinstance(hook, SpectralNorm))
 
 
 def _top_vectors(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from bnnkit.data.inputs import Inputs, Nodes, count_rows, map_inputs, named_inputs, take_rows
 from bnnkit.model.bnn import BNN
 from bnnkit.model.instances import Layers
-from bnnkit.model.layers import CONVOLUTIONS
 from bnnkit.model.network import Mode, Weights
 from bnnkit.model.watcher import Call, Watcher, tensors_in
+from bnnkit.torch_internals import CONVOLUTIONS, pytree
 
 _FIRST_PROBE, _SECOND_PROBE = (0, 1, 2), (1, 2)
 _ROUNDING, _HALF_ROUNDING = 1e-3, 0.03  # as shares of a tensor's largest entry
@@ -48,7 +47,7 @@ class Given:
 
 class Step(NamedTuple):
     call: str | Callable[..., Any]  # the path of a layer, or a torch function between layers
-    structure: pytree.TreeSpec  # of (args, kwargs)
+    structure: Any  # of (args, kwargs)
     leaves: list[Any]  # with a Weight, Result or Given in place of each tensor
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
+
+from bnnkit.torch_internals import pytree
 
 _QUERIES = {"__get__", "size", "dim", "numel", "__len__", "is_floating_point", "is_contiguous"}
 
@@ -43,15 +43,6 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._handle(Call(func, args, kwargs or {}))
-
-
-def keep_activations() -> None:
-    """Undo any `checkpoint` around this call, whose second pass no watcher would see."""
-    autograd = torch._C._autograd
-    hooks = autograd._top_saved_tensors_default_hooks(False)
-    if hooks is not None and hooks[0] is not Tensor.detach:
-        autograd._pop_saved_tensors_default_hooks()
-        autograd._push_saved_tensors_default_hooks(Tensor.detach, Tensor.detach)
 
 
 def tensors_in(nest: Any) -> list[Tensor]:

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, Dataset
 
 from bnnkit.checks import check_count
@@ -41,6 +40,7 @@ from bnnkit.posterior.predictor import Predictor, held
 from bnnkit.run.trunk import for_prediction
 from bnnkit.runtime import choose_seed, seeded
 from bnnkit.storage.model_record import record_model
+from bnnkit.torch_internals import pytree
 
 
 class Posterior(ABC):

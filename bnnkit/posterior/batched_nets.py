@@ -12,6 +12,10 @@ from bnnkit.model.instances import copy_of
 from bnnkit.model.network import Network
 from bnnkit.posterior.over_draws import Draw, agree
 from bnnkit.runtime import seeded, vmap_fallback
+from bnnkit.torch_internals import (
+    hooks_of,
+    pre_hooks_of,
+)
 
 _ELEMENTWISE = (
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish),
@@ -61,7 +65,7 @@ class DenseStack(nn.Module):
         if type(first) is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1):
             kinds = kinds[1:]
         is_altered = any(
-            m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in net.modules()
+            hooks_of(m) or pre_hooks_of(m) or "forward" in vars(m) for m in net.modules()
         )
         is_stack = kinds[:1] == [nn.Linear] and set(kinds) <= {nn.Linear, *_ELEMENTWISE}
         return layers if is_stack and not is_altered else None

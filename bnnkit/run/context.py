@@ -17,11 +17,11 @@ from bnnkit.files import PathLike
 from bnnkit.layout import Layout
 from bnnkit.model.binding import bind
 from bnnkit.model.bnn import BNN, check_bnn
-from bnnkit.model.layers import CONVOLUTIONS
 from bnnkit.model.network import Weights
 from bnnkit.model.scales import apply_scales, scale_sites
 from bnnkit.run.chain_state import ChainStates
 from bnnkit.runtime import Device, choose_device, choose_seed, seeded, threads, worker_threads
+from bnnkit.torch_internals import CONVOLUTIONS
 
 BatchSize = int | Literal["auto"] | None
 Compile = bool | Literal["auto"]

@@ -11,12 +11,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bnnkit.gradients.declining import DeclinedError, UntraceableError, unless_unsupported
 from bnnkit.model.watcher import Call, Watcher, host_randomness, tensors_in
 from bnnkit.runtime import generator_states
+from bnnkit.torch_internals import (
+    CAN_WATCH_OPERATIONS,
+    OperationWatcher,
+    memory_of,
+    name_of,
+    written_arguments,
+)
 
 # The rates of one core of an ordinary server. They need only be right within a factor of 3.
 _SECONDS_PER_CALL = 4e-6
@@ -48,7 +54,7 @@ class Cost:
         """Add one operation. `results` are the tensors that it allocated."""
         self.operations += 1
         self.bytes += sum(result.nbytes for result in results)
-        name = operation._opname
+        name = name_of(operation)
         if results and name in _MATRIX_PRODUCTS:
             self.products += results[0].numel() * sources[-1].shape[-2]
         elif results and name == "convolution":
@@ -107,6 +113,8 @@ def record(
     function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor], most_operations: float
 ) -> Recording:
     """Record `function(*arguments)`, or refuse if another call might run other operations."""
+    if not CAN_WATCH_OPERATIONS:
+        raise UntraceableError("this torch does not show its operations")
     recorder, before = _Recorder(arguments, most_operations), host_randomness()
     with unless_unsupported(), Watcher(_refuse_reading), recorder:
         results = function(*arguments)
@@ -128,7 +136,7 @@ def _refuse_reading(call: Call) -> Any:
     return call.run()
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(OperationWatcher):
     def __init__(self, arguments: Sequence[Tensor], most_operations: float) -> None:
         super().__init__()
         self._most_operations = most_operations
@@ -139,10 +147,6 @@ class _Recorder(TorchDispatchMode):
         self._random_state = generator_states(self._device)[2]
         self.recording.arguments = [self._placeholder(tensor) for tensor in arguments]
         self._varying.update(self.recording.arguments)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or else the first operation imports it, which takes seconds
 
     def node_of(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -155,7 +159,7 @@ class _Recorder(TorchDispatchMode):
         recording, kwargs = self.recording, kwargs or {}
         if recording.cost.operations > self._most_operations:
             raise DeclinedError("tracing so many operations would not repay")
-        if func is aten._cudnn_rnn_flatten_weight.default:  # A replay's weights would go stale.
+        if name_of(func) == "_cudnn_rnn_flatten_weight":  # A replay's weights would go stale.
             raise UntraceableError("cuDNN moves the weights of recurrent layers")
         if kwargs.get("generator") is not None:
             raise UntraceableError("the net has a random generator of its own")
@@ -171,7 +175,7 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if varies and _depends_on_values(func, sources, result):
             raise UntraceableError(_READS_VALUES)
-        if not (made := tensors_in(result)) and not func._schema.is_mutable:
+        if not (made := tensors_in(result)) and not _written(func, args, kwargs):
             return result
         if torch.Tag.inplace_view in func.tags:
             func = _out_of_place(func)
@@ -220,15 +224,16 @@ class _Recorder(TorchDispatchMode):
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    if not (memory := memory_of(tensor)):
+        raise UntraceableError("it has sparse tensors, or others with no plain memory")
+    return memory
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    if not func._schema.is_mutable:
-        return []
-    slots = func._schema.arguments
-    given = dict(zip((slot.name for slot in slots), args, strict=False)) | kwargs
-    return tensors_in([given.get(s.name) for s in slots if s.alias_info and s.alias_info.is_write])
+    if (slots := written_arguments(func)) is None:
+        raise UntraceableError("this torch does not say what an operation writes to")
+    given = [args[at] if at < len(args) else kwargs.get(name) for at, name in slots.items()]
+    return tensors_in(given) if given else []
 
 
 def _depends_on_values(func: Any, sources: list[Tensor], result: Any) -> bool:
@@ -240,14 +245,14 @@ def _depends_on_values(func: Any, sources: list[Tensor], result: Any) -> bool:
     return (
         isinstance(result, bool | int | float | complex)
         or torch.Tag.dynamic_output_shape in func.tags
-        or func is aten._pack_padded_sequence.default
+        or name_of(func) == "_pack_padded_sequence"
     )
 
 
 def _out_of_place(func: Any) -> Any:
     """So that a node keeps its geometry: `squeeze` for `squeeze_`."""
-    overload = "int" if func is aten.transpose_.default else func._overloadname
-    twin = getattr(getattr(aten, func._opname[:-1], None), overload, None)
+    overload = "int" if func is aten.transpose_.default else func.__name__.partition(".")[2]
+    twin = getattr(getattr(aten, name_of(func)[:-1], None), overload, None)
     if twin is None or not twin.is_view:
-        raise UntraceableError(f"the net calls {func._opname}")
+        raise UntraceableError(f"the net calls {name_of(func)}")
     return twin

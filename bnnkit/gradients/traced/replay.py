@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from bnnkit.gradients.declining import UntraceableError
 from bnnkit.gradients.traced.recorder import draws_randomly, record
+from bnnkit.torch_internals import name_of
 
 aten = torch.ops.aten
 
@@ -112,7 +113,9 @@ def _merge_views(graph: fx.Graph) -> None:
     """Replace each series of views by one call, or by none if it ends where it began."""
     origins: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
-        if getattr(node.target, "_opname", None) not in _VIEWS or "geometry" not in node.meta:
+        if node.op != "call_function" or "geometry" not in node.meta:
+            continue
+        if name_of(node.target) not in _VIEWS:
             continue
         source = node.all_input_nodes[0]
         origin = origins.get(source, source)
@@ -130,10 +133,10 @@ def _call_directly(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op != "call_function" or node.target is operator.getitem:
             continue
-        name = node.target._opname
+        name = name_of(node.target)
         if name in _METHODS and isinstance(node.args[0], fx.Node):
             node.op, node.target = "call_method", name
-        elif name in _FUNCTIONS:
+        elif name in _FUNCTIONS and hasattr(torch, name):
             node.target = getattr(torch, name)
 
 
