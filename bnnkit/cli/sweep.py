@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several("--kl-weight", type=float, metavar="W", help="of a guide; default: 1")
     several("--augment", choices=list(_AUGMENTS), help="default: none")
     add("--repeats", type=int, default=3, help=shared.DEFAULT)
+    add("--folds", type=int, help="cross-validate on the training rows, in place of the test set")
     add("--ood", choices=choices.DATA, help="a data set of the same shape, for the OOD AUROC")
     add("--no-baseline", action="store_true", help="leave out the net trained by plain SGD")
     where = parser.add_mutually_exclusive_group().add_argument
@@ -44,10 +45,11 @@ def run(options: argparse.Namespace) -> int:
         study = bk.sweep(
             net,
             train,
-            test,
+            test if options.folds is None else None,
             priors=priors,
             grid=grid,
             repeats=options.repeats,
+            folds=options.folds,
             method=partial(choices.METHODS[options.method][0], **settings),
             ood=ood,
             baseline=None if options.no_baseline else {"epochs": settings["epochs"]},

@@ -29,13 +29,11 @@ def monte_carlo_error(
     sd and as a root mean square over rows. The other entries are those of `score(*predictions)`.
     """
     whole = predictions[0]
-    if samples.chains < 2 or len(whole.draws) != samples.chains * samples.draws:
+    if not (groups := _groups(samples, whole)):
         return {}
-    groups = min(samples.chains, _MOST_GROUPS)
-    group_of_draw = torch.arange(samples.chains).repeat_interleave(samples.draws) % groups
     means, scores = [], []
-    for group in range(groups):
-        rest = [_of_draws(samples, each, group_of_draw != group) for each in predictions]
+    for group in groups:
+        rest = [_of_draws(samples, each, ~group) for each in predictions]
         means.append(rest[0].mean if whole.task == "regression" else rest[0].probs)
         scores.append(score(*rest))
     variance = _jackknife_variance(torch.stack(means))
@@ -49,6 +47,11 @@ def monte_carlo_error(
         values = torch.tensor([each[name] for each in scores], dtype=torch.float64)
         errors[name] = math.sqrt(_jackknife_variance(values))
     return errors
+
+
+def by_chain(samples: Samples, prediction: Prediction) -> Iterator[Prediction]:
+    """The parts of a prediction that `monte_carlo_error` leaves out in turn."""
+    return (_of_draws(samples, prediction, group) for group in _groups(samples, prediction))
 
 
 def check_tails(prediction: Prediction, y: object) -> Iterator[Finding]:
@@ -68,6 +71,15 @@ def check_tails(prediction: Prediction, y: object) -> Iterator[Finding]:
             "row. Check it for an error. Otherwise keep more draws or chains, or use "
             "bk.likelihoods.StudentT().",
         )
+
+
+def _groups(samples: Samples, prediction: Prediction) -> list[Tensor]:
+    """A mask of the draws for each chain, or for each group of chains."""
+    if samples.chains < 2 or len(prediction.draws) != samples.chains * samples.draws:
+        return []
+    count = min(samples.chains, _MOST_GROUPS)
+    group_of_draw = torch.arange(samples.chains).repeat_interleave(samples.draws) % count
+    return [group_of_draw == group for group in range(count)]
 
 
 def _jackknife_variance(values: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ class Cell:
     method: Method
     settings: dict[str, Any]
     seed: int
+    fold: int = 0
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={label!r}" for name, label in self.labels.items())
@@ -74,9 +75,19 @@ def read_grid(grid: Any) -> Axes:
 
 
 def plan_cells(
-    priors: dict[str, Any], axes: Axes, seeds: range, method: Method, baseline: Any
+    priors: dict[str, Any],
+    axes: Axes,
+    seeds: range,
+    folds: int | None,
+    method: Method,
+    baseline: Any,
 ) -> list[Cell]:
-    """Repeat by repeat, so that a sweep that is stopped early has compared everything."""
+    """Seed by seed, so that a sweep that is stopped early has compared everything.
+
+    Each fold of each repeat has a seed of its own, so that their noise is independent.
+    """
+    if folds and "fold" in axes:
+        raise ValueError("'fold' is a column of the table. Rename the setting.")
     count = len(seeds) * len(priors) * int(np.prod([len(a) for a in axes.values()], dtype=object))
     if count > MOST_CELLS:
         raise ValueError(
@@ -90,9 +101,13 @@ def plan_cells(
     if (fit := _baseline_method(baseline, method)) is not None:
         shared = {name: axis for name, axis in axes.items() if name == "augment"}
         arms.append((BASELINE, Gaussian(), fit, shared))
+    runs = [
+        {"repeat": place // folds, "fold": place % folds} if folds else {"repeat": place}
+        for place in range(len(seeds))
+    ]
     return [
-        Cell({"prior": label, **labels, "repeat": repeat}, prior, fit, settings, seed)
-        for repeat, seed in enumerate(seeds)
+        Cell({"prior": label, **labels, **run}, prior, fit, settings, seed, run.get("fold", 0))
+        for run, seed in zip(runs, seeds, strict=True)
         for label, prior, fit, own_axes in arms
         for labels, settings in _points(own_axes)
     ]

@@ -4,6 +4,7 @@ A file is named by its key: a digest of what makes this cell and no other. Label
 renaming one keeps its cells.
 """
 
+import base64
 import functools
 import hashlib
 import itertools
@@ -15,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +25,7 @@ from bnnkit.baselines import train
 from bnnkit.data.sources import LazyRows, open_data
 from bnnkit.errors import warn
 from bnnkit.files import FORMAT_VERSION, newer_version, write_atomically
+from bnnkit.lab.held_out import HeldOut
 from bnnkit.lab.job import Job, Outcome
 from bnnkit.lab.plan import Cell, unwrap
 from bnnkit.mcmc import sgmcmc
@@ -42,7 +45,6 @@ def identify_cells(job: Job, fingerprint: Fingerprints) -> list[Identity]:
         "net": fingerprint((job.net, job.default_dtype), blank=tuple(job.net.parameters())),
         "likelihood": fingerprint(job.likelihood),
         "train": _training_data(job.train, fingerprint),
-        "test": fingerprint(tuple(job.test)),
         "ood": fingerprint(job.ood),
     }
     digests: dict[int, str] = {}
@@ -56,9 +58,16 @@ def identify_cells(job: Job, fingerprint: Fingerprints) -> list[Identity]:
     def weights(prior: int, starts_afresh: bool) -> str:
         return fingerprint(_weights_in_use(job, priors[prior], starts_afresh))
 
+    @functools.cache
+    def test(fold: int) -> str:
+        if job.fold_of_row is None:
+            return fingerprint(tuple(job.test))
+        return fingerprint(("fold", (job.fold_of_row == fold).tobytes()))
+
     return [
         {
             **shared,
+            "test": test(cell.fold),
             "weights": weights(id(cell.prior), _starts_afresh(cell)),
             "prior": once(cell.prior),
             "method": once(cell.method),
@@ -150,6 +159,7 @@ class CellStore:
             "r_hat": _stored(outcome.r_hat),
             "seconds": outcome.seconds,
             "warnings": outcome.warnings,
+            **_optional_entries(outcome),
         }
         record = json.loads(json.dumps(record, allow_nan=False, default=str))
         text = json.dumps(record | {"checksum": key_of(record)}, indent=1) + "\n"
@@ -173,10 +183,46 @@ class CellStore:
                 return
 
 
+def _optional_entries(outcome: Outcome) -> dict[str, Any]:
+    scales = {
+        name: {key: _stored(value) for key, value in quantiles.items()}
+        for name, quantiles in outcome.scales.items()
+    }
+    entries: dict[str, Any] = {"stopped": outcome.stopped, "scales": scales}
+    if (rows := outcome.held_out) is not None:
+        entries["held_out"] = {
+            "train_rows": rows.train_rows,
+            "nll_without_chain": [_stored(nll) for nll in rows.nll_without_chain],
+            "log_density": _encoded(rows.log_density),
+            "weights": None if rows.weights is None else _encoded(rows.weights),
+        }
+    return {name: entry for name, entry in entries.items() if entry}
+
+
 def _outcome(record: dict[str, Any]) -> Outcome:
     metrics = {name: float(value) for name, value in record["metrics"].items()}
     numbers = float(record["r_hat"]), float(record["seconds"])
-    return Outcome(record["verdict"], record["reason"], metrics, *numbers, list(record["warnings"]))
+    scales = {
+        name: {key: float(value) for key, value in quantiles.items()}
+        for name, quantiles in record.get("scales", {}).items()
+    }
+    rows = _held_out(record["held_out"]) if "held_out" in record else None
+    rest = list(record["warnings"]), rows, record.get("stopped"), scales
+    return Outcome(record["verdict"], record["reason"], metrics, *numbers, *rest)
+
+
+def _held_out(entry: dict[str, Any]) -> HeldOut:
+    weights = None if entry["weights"] is None else _decoded(entry["weights"])
+    chains = [float(nll) for nll in entry["nll_without_chain"]]
+    return HeldOut(_decoded(entry["log_density"]), weights, chains, float(entry["train_rows"]))
+
+
+def _encoded(values: np.ndarray) -> str:
+    return base64.b64encode(values.astype("<f4").tobytes()).decode()
+
+
+def _decoded(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text, validate=True), "<f4")
 
 
 def _stored(value: Any) -> Any:

@@ -3,49 +3,32 @@
 import math
 import textwrap
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 
 from bnnkit.checks import check_choice
 from bnnkit.files import PathLike, write_atomically
+from bnnkit.lab.comparisons import Comparison, Comparisons, tabulate_comparisons
+from bnnkit.lab.drawing import METRIC_NAMES, default_axis, draw_curves, draw_differences, height_for
 from bnnkit.lab.findings import (
-    FALSE_CLAIM_RATE,
     Finding,
     about_convergence,
     about_cooling,
+    about_intervals,
     about_priors,
-    compare,
-    curve_name,
 )
-from bnnkit.lab.tables import Design, label_text, point_name, summarise, to_csv
-from bnnkit.plots.style import GREY, axes, colour, legend, literal
+from bnnkit.lab.job import Outcome
+from bnnkit.lab.tables import Design, label_text, summarise, tabulate_scales, to_csv
 from bnnkit.report.figures import Picture, draw_picture
 from bnnkit.report.page import fill, framed
 
 _NOT_ON_THE_PAGE = ("brier", "classwise_ece")
-METRIC_NAMES = {
-    "error": "Error",
-    "nll": "NLL",
-    "brier": "Brier score",
-    "ece": "ECE",
-    "classwise_ece": "Classwise ECE",
-    "ood_auroc": "OOD AUROC",
-    "rmse": "RMSE",
-    "coverage": "90% coverage",
-    "crps": "CRPS",
-}
-_STYLES = (("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"))
-_LOG_SPAN = 8  # the ratio of the largest value to the smallest from which an axis is logarithmic
-_MOST_TICKS = 8
-_DODGE = 0.3  # of the distance between two categories
-_LABEL_WIDTH = 30
-_AXIS_WIDTH = 50  # in characters
+MOST_WARNINGS = 5  # The page has all.
+_MOST_DRAWN, _MOST_LISTED = 60, 300  # differences on the page
 
 
 class Study:
@@ -57,19 +40,53 @@ class Study:
     """
 
     def __init__(
-        self, table: pd.DataFrame, design: Design, facts: dict[str, str], notes: list[str]
+        self,
+        table: pd.DataFrame,
+        design: Design,
+        facts: dict[str, str],
+        notes: list[str],
+        outcomes: list[Outcome],
     ) -> None:
         self._table, self._design, self._facts, self._notes = table, design, facts, notes
+        self._outcomes, self._found = outcomes, Comparisons(table, outcomes, design)
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row per cell: its labels and seed, the metrics, r_hat, verdict, seconds and reason."""
+        """A row per cell: its labels and seed, the metrics, r_hat, verdict, seconds and reason.
+
+        If runs had `until=` or a time budget, "stopped" says why each ended.
+        """
         return self._table.copy()
 
     @property
     def summary(self) -> pd.DataFrame:
         """A row per prior and setting: each metric's mean over repeats, and its "..._se"."""
-        return summarise(self._table, self._design)
+        return summarise(self._table, self._outcomes, self._design)
+
+    @property
+    def differences(self) -> pd.DataFrame:
+        """A row per pair of priors and setting: the NLL of "prior" minus that of "reference".
+
+        The intervals, "low" to "high", hold jointly with a chance of 95%. They allow for other
+        test rows, training rows and seeds, and a "difference" is "decided" if its interval leaves
+        out 0. "low_given_train" and "high_given_train" are for these very training rows, and NaN
+        with folds. Of the "cells" behind a row, so many "converged". "note" says what would decide
+        it, or why it has no interval.
+        """
+        return tabulate_comparisons(self._found.pairs, self._design, with_reference=True)
+
+    @property
+    def cooling(self) -> pd.DataFrame:
+        """As `differences`, for the NLL at each temperature or KL weight below 1, against 1."""
+        return tabulate_comparisons(self._cold(), self._design, with_reference=False)
+
+    @property
+    def scales(self) -> pd.DataFrame:
+        """A row per cell and sampled "scale" that is one number, such as a gain or the noise.
+
+        It has the posterior's "median", and its central 95% interval from "low" to "high".
+        """
+        return tabulate_scales(self._table, self._outcomes, self._design)
 
     @property
     def findings(self) -> list[str]:
@@ -90,6 +107,21 @@ class Study:
         check_choice("x", x, [*self._design.axes, "prior"])
         return draw_curves(self.summary, self._design, metric, x, ax)
 
+    def plot_differences(self, reference: str | None = None, ax: Axes | None = None) -> Axes:
+        """Each prior's NLL minus that of `reference` at each setting. None is the first prior.
+
+        Thin bars are the intervals of `differences`, and thick ones those given the training rows.
+
+        Examples:
+            >>> study.plot_differences("Gaussian").figure.savefig("differences.png")
+        """
+        priors = self._design.priors
+        if len(priors) < 2:
+            raise ValueError(f"The study has one prior, {priors[0]!r}, and a difference takes two.")
+        reference = priors[0] if reference is None else reference
+        check_choice("reference", reference, priors)
+        return draw_differences(self._found.against(reference), self._design, reference, ax)
+
     def save(self, path: PathLike) -> None:
         """Write one self-contained page (.html), or the table (.csv).
 
@@ -102,8 +134,11 @@ class Study:
         text = self._page() if suffix == ".html" else to_csv(self._table)
         write_atomically(path, text.encode())
 
+    def _cold(self) -> list[Comparison]:
+        return [test for curve in self._found.cooling for test in curve]
+
     def _findings(self) -> dict[str, Finding | None]:
-        found = compare(self._table, self._design)
+        found = self._found
         return {
             "priors": about_priors(found, self._design),
             "cooling": about_cooling(found, self._design),
@@ -113,31 +148,41 @@ class Study:
     def _page(self) -> str:
         design = self._design
         metrics = {m: METRIC_NAMES[m] for m in design.metrics if m not in _NOT_ON_THE_PAGE}
+        found, cold = self._found, self._cold()
+        is_cut = found.pair_count > _MOST_LISTED
+        first = design.priors[0]
+        forests = [(first, found.against(first)), (f"{design.temperature} = 1", cold)]
         return fill(
             "study.html",
             design=design,
             metrics=metrics,
             precision={metric: _precision(self._table[metric]) for metric in metrics},
             findings=self._findings(),
-            comparisons=compare(self._table, design),
-            rate=FALSE_CLAIM_RATE,
+            caveat=about_intervals(found, design),
+            pairs=found.by_point if is_cut else found.pairs,
+            is_cut=is_cut,
+            cold=cold,
+            forests=[
+                self._forest(reference, tests)
+                for reference, tests in forests
+                if 0 < len(tests) <= _MOST_DRAWN
+            ],
             pictures=[self._picture(metric) for metric in metrics],
             groups=self.summary.to_dict("records"),
             cells=self._table.to_dict("records"),
             facts=self._facts,
             notes=self._notes,
             label=lambda value: "" if pd.isna(value) else label_text(value),
-            point_name=point_name,
-            curve_name=curve_name,
         )
 
     def _picture(self, metric: str) -> Picture:
         curves = len(self.summary) / len(self._design.axes.get(default_axis(self._design), [0]))
         description = f"{METRIC_NAMES[metric]} by {default_axis(self._design)}"
-        plot, height = partial(self.plot, metric), 2.9 + 0.13 * curves
-        with warnings.catch_warnings():  # The browser has the glyphs.
-            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
-            return draw_picture(description, plot, height, as_text=True)
+        return _drawn(description, partial(self.plot, metric), 2.9 + 0.13 * curves)
+
+    def _forest(self, reference: str, tests: list[Comparison]) -> Picture:
+        plot = partial(draw_differences, tests, self._design, reference)
+        return _drawn(f"Differences in NLL from {reference}", plot, height_for(len(tests)))
 
     def _repr_html_(self) -> str:
         return framed(self._page(), "bnnkit study")
@@ -145,10 +190,19 @@ class Study:
     def __repr__(self) -> str:
         design = self._design
         sizes = {"prior": design.priors, **design.axes, "repeat": range(design.repeats)}
+        sizes |= {"fold": range(design.folds)} if design.folds else {}
         shape = " × ".join(f"{name} ({len(labels)})" for name, labels in sizes.items())
         wrap = partial(textwrap.fill, width=100, initial_indent="- ", subsequent_indent="  ")
-        lines = [wrap(text, break_on_hyphens=False) for text in self.findings]
+        warned = [f"Warning: {note}" for note in self._notes[:MOST_WARNINGS]]
+        texts = [*self.findings, about_intervals(self._found, design), *warned]
+        lines = [wrap(text, break_on_hyphens=False) for text in texts if text]
         return "\n".join([f"Study of {shape}", *lines])
+
+
+def _drawn(description: str, plot: Callable[..., Axes], height: float) -> Picture:
+    with warnings.catch_warnings():  # The browser has the glyphs.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
+        return draw_picture(description, plot, height, as_text=True)
 
 
 def _precision(values: pd.Series) -> str:
@@ -157,68 +211,3 @@ def _precision(values: pd.Series) -> str:
     if pd.isna(size) or 0.001 <= size < 10:
         return ".4f"
     return f",.{max(0, 3 - math.floor(math.log10(size)))}f"
-
-
-def default_axis(design: Design) -> str:
-    varied = [name for name, labels in design.axes.items() if len(labels) > 1]
-    if design.temperature in varied:
-        return str(design.temperature)
-    return next(iter([*filter(design.is_numeric, varied), *varied]), "prior")
-
-
-def draw_curves(
-    summary: pd.DataFrame, design: Design, metric: str, x: str, ax: Axes | None = None
-) -> Axes:
-    """Points of categories are not joined. A baseline that lacks the setting is a level line."""
-    ax, is_numeric = axes(ax), design.is_numeric(x)
-    ticks: list[Any] = design.priors if x == "prior" else design.axes[x]
-    others = [name for name, labels in design.axes.items() if name != x and len(labels) > 1]
-    groups = list(summary.groupby(["prior", *others], sort=False, dropna=False))
-    drawn = sum(rows[x].isin(ticks).any() for _, rows in groups)
-    shifts = iter(np.linspace(-_DODGE / 2, _DODGE / 2, drawn) if drawn > 1 else [0.0])
-    styles: dict[str, int] = {}
-    handles, names = [], []
-    for (prior, *labels), rows in groups:
-        point = point_name({n: v for n, v in zip(others, labels, strict=True) if pd.notna(v)})
-        line, marker = _STYLES[styles.setdefault(point, len(styles)) % len(_STYLES)]
-        shade = colour(design.priors.index(prior)) if prior in design.priors else GREY
-        look: dict[str, Any] = {"color": shade, "linestyle": line, "linewidth": 1.3}
-        mean, error = rows[[metric, f"{metric}_se"]].to_numpy(float).T
-        if rows[x].isin(ticks).any():
-            look |= {"marker": marker, "markersize": 4, "linestyle": line if is_numeric else ""}
-            at = (rows[x] if is_numeric else rows[x].map(ticks.index) + next(shifts)).to_numpy()
-            order = at.argsort()
-            ax.errorbar(at[order], mean[order], error[order], capsize=2, **look)
-        elif np.isfinite(mean[0]):
-            ax.axhline(mean[0], **look)
-            if np.isfinite(error[0]):
-                ax.axhspan(mean[0] - error[0], mean[0] + error[0], color=shade, alpha=0.12, lw=0)
-        handles.append(Line2D([], [], label="label", **look))
-        names.append(textwrap.fill(f"{prior}, {point}" if point else prior, _LABEL_WIDTH))
-    (_mark_numbers if is_numeric else _mark_categories)(ax, ticks)
-    ax.set(xlabel=literal(x), ylabel=METRIC_NAMES[metric])
-    ax.use_sticky_edges = False
-    ax.margins(y=0.08)
-    above = {"bbox_to_anchor": (0, 1.01), "ncols": 3 if max(map(len, names)) < 14 else 2}
-    texts = legend(ax, "lower left", handles=handles, borderaxespad=0, **above).get_texts()
-    for text, name in zip(texts, names, strict=True):
-        text.set_text(literal(name))  # Given to `legend`, one that starts with _ is lost.
-    return ax
-
-
-def _mark_numbers(ax: Axes, ticks: list[float]) -> None:
-    if min(ticks) > 0 and max(ticks) >= _LOG_SPAN * min(ticks):
-        ax.set_xscale("log")
-    if len(ticks) <= _MOST_TICKS:
-        ax.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
-        ax.set_xticks([], minor=True)
-
-
-def _mark_categories(ax: Axes, ticks: list[str]) -> None:
-    """Labels too long for their share of the axis are wrapped, or slanted if a word is."""
-    width = max(1, _AXIS_WIDTH // len(ticks))
-    look: dict[str, Any] = {}
-    if any(len(word) > width for tick in ticks for word in tick.split()):
-        width, look = _LABEL_WIDTH, {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    ax.set_xticks(range(len(ticks)), [literal(textwrap.fill(t, width)) for t in ticks], **look)
-    ax.set_xlim(-0.5, len(ticks) - 0.5)

@@ -16,8 +16,8 @@ from bnnkit.lab.executors import check_executor, run_cells
 from bnnkit.lab.job import DIVERGED, Job, Outcome, prepare_job
 from bnnkit.lab.plan import Method, name_of, plan_cells, read_grid, read_priors
 from bnnkit.lab.store import CellStore, identify_cells, key_of
-from bnnkit.lab.study import Study
-from bnnkit.lab.tables import METRICS, Design, idle_settings, tabulate
+from bnnkit.lab.study import MOST_WARNINGS, Study
+from bnnkit.lab.tables import METRICS, Design, idle_settings, in_groups, tabulate
 from bnnkit.likelihoods import Categorical
 from bnnkit.likelihoods.base import Likelihood
 from bnnkit.mcmc import sgmcmc
@@ -30,17 +30,17 @@ _MIXED_RELEASES = (
     "Some cells in {} were fitted by another release of bnnkit, whose methods may differ. "
     "For an even comparison, pass a new out= folder."
 )
-_MOST_WARNINGS = 5  # The page has all.
 
 
 def sweep(
     net: nn.Module,
     train: Any,
-    test: Any,
+    test: Any = None,
     *,
     priors: Mapping[str, Any],
     grid: Mapping[str, Any] | None = None,
     repeats: int = 3,
+    folds: int | None = None,
     method: Method = sgmcmc,
     likelihood: Likelihood = _DEFAULT_LIKELIHOOD,
     ood: Any = None,
@@ -58,13 +58,16 @@ def sweep(
     Args:
         priors: {label: a prior, or a mapping of rules, as for `lift`}.
         grid: {setting: a list of values, or {label: value}}.
+        folds: Cross-validates on `train`, in place of `test`. Classes are spread evenly, and a
+            likelihood's `standardize` is taken from each fold's own training targets.
         method: Called as `method(bnn, train, seed=..., **settings)`, for a Posterior.
             `functools.partial` fixes its other options.
         likelihood: As for `lift`, with the same default.
         ood: Out-of-distribution inputs, for the column "ood_auroc".
         baseline: Adds rows "SGD": the net trained with no prior, once per repeat and `augment`.
             A mapping gives it options of `bk.train`, such as {"epochs": 30}.
-        seed: Repeat r of every cell has the seed `seed + r`.
+        seed: Repeat r of every cell has the seed `seed + r`, and fold f of it
+            `seed + r * folds + f`. It also draws the folds, which all repeats share.
         out: A folder that keeps each finished cell. A later sweep skips the cells that it holds.
         executor: A `concurrent.futures.Executor` or a Dask `Client`. None starts local processes.
         workers: How many local processes. None is one per GPU, or else per core. 1 runs the
@@ -77,23 +80,35 @@ def sweep(
         >>> study.save("study.html")
     """
     first = choose_seed(check_count("seed", seed, minimum=0))
-    seeds = range(first, first + check_count("repeats", repeats))
+    repeats, folds = check_count("repeats", repeats), _check_folds(folds, test)
+    seeds = range(first, first + repeats * (folds or 1))
     check_executor(executor, workers)
     has_baseline = baseline is not None and baseline is not False
     priors, axes = read_priors(priors, has_baseline), read_grid(grid)
-    cells = plan_cells(priors, axes, seeds, method, baseline)
-    job = prepare_job(net, likelihood, train, test, ood, cells)
+    cells = plan_cells(priors, axes, seeds, folds, method, baseline)
+    job = prepare_job(net, likelihood, train, test, ood, cells, folds)
     store = None if out is None else CellStore(writable_folder(out, "out=", "cells"))
     outcomes = _outcomes(job, store, executor, workers, progress)
     labels = {name: list(axis) for name, axis in axes.items()}
-    design = Design(list(priors), labels, _metrics(job), repeats, has_baseline)
+    design = Design(list(priors), labels, _metrics(job), repeats, has_baseline, folds)
+    cells, outcomes = in_groups(cells, design), in_groups(outcomes, design)
     table = tabulate(cells, outcomes, design)
     notes = _notes(outcomes, idle_settings(table, design))
     if store is not None and len(store.writers) > 1:
         notes.insert(0, _MIXED_RELEASES.format(store.folder))
-    for note in notes[:_MOST_WARNINGS]:
+    for note in notes[:MOST_WARNINGS]:
         warn(note)
-    return Study(table, design, _facts(job, priors, has_baseline), notes)
+    return Study(table, design, _facts(job, priors, has_baseline), notes, outcomes)
+
+
+def _check_folds(folds: int | None, test: Any) -> int | None:
+    if folds is None and test is None:
+        raise TypeError("The sweep has no rows to score on. Pass a test set, or folds=5.")
+    if folds is not None and test is not None:
+        raise ValueError(
+            f"folds={folds!r} cross-validates in place of a test set. Pass one or the other."
+        )
+    return None if folds is None else check_count("folds", folds, minimum=2)
 
 
 def _outcomes(

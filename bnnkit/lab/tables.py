@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 
 from bnnkit.lab.job import DIVERGED, Outcome
@@ -18,6 +19,8 @@ TEMPERATURES = ("temperature", "kl_weight")
 _ABOUT_THE_FIT = ("r_hat", "verdict", "seconds", "reason")
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
+Item = TypeVar("Item")
+
 
 @dataclass(frozen=True)
 class Design:
@@ -28,6 +31,17 @@ class Design:
     metrics: list[str]
     repeats: int
     has_baseline: bool
+    folds: int | None = None
+
+    @property
+    def fits(self) -> int:
+        """The number of cells in a group, which is one prior at one setting."""
+        return self.repeats * (self.folds or 1)
+
+    @property
+    def labels(self) -> list[str]:
+        """The columns that tell the cells apart."""
+        return ["prior", *self.axes, "repeat", *(["fold"] if self.folds else [])]
 
     @property
     def temperature(self) -> str | None:
@@ -38,6 +52,12 @@ class Design:
 
     def is_baseline(self, table: pd.DataFrame) -> pd.Series:
         return (table["prior"] == BASELINE) & self.has_baseline
+
+
+def in_groups(items: list[Item], design: Design) -> list[Item]:
+    """From the order in which cells run to that of the table: by group, repeat and fold."""
+    groups = len(items) // design.fits
+    return [item for first in range(groups) for item in items[first::groups]]
 
 
 def tabulate(cells: list[Cell], outcomes: list[Outcome], design: Design) -> pd.DataFrame:
@@ -51,13 +71,30 @@ def tabulate(cells: list[Cell], outcomes: list[Outcome], design: Design) -> pd.D
         }
         for cell, outcome in zip(cells, outcomes, strict=True)
     ]
-    columns = ["prior", *design.axes, "repeat", "seed", *design.metrics, *_ABOUT_THE_FIT]
-    per_repeat = len(rows) // design.repeats
-    in_groups = [row for first in range(per_repeat) for row in rows[first::per_repeat]]
-    return pd.DataFrame(in_groups, columns=columns)
+    table = pd.DataFrame(rows, columns=[*design.labels, "seed", *design.metrics, *_ABOUT_THE_FIT])
+    if any(stopped := [outcome.stopped for outcome in outcomes]) and "stopped" not in table:
+        table["stopped"] = stopped
+    return table
 
 
-def summarise(table: pd.DataFrame, design: Design) -> pd.DataFrame:
+def tabulate_scales(table: pd.DataFrame, outcomes: list[Outcome], design: Design) -> pd.DataFrame:
+    labels = table[design.labels].itertuples(index=False, name=None)
+    rows = [
+        (*cell, name, quantiles["median"], quantiles["low"], quantiles["high"])
+        for cell, outcome in zip(labels, outcomes, strict=True)
+        for name, quantiles in outcome.scales.items()
+    ]
+    return pd.DataFrame(rows, columns=[*design.labels, "scale", "median", "low", "high"])
+
+
+def by_repeat(values: pd.Series, outcomes: list[Outcome], design: Design) -> np.ndarray:
+    """A column as [groups, repeats]. Folds count by their rows, and a repeat needs all of them."""
+    shape = (-1, design.repeats, design.folds or 1)
+    sizes = [o.held_out.row_weights.sum() if design.folds and o.held_out else 1 for o in outcomes]
+    return np.average(values.to_numpy(float).reshape(shape), 2, np.reshape(sizes, shape))
+
+
+def summarise(table: pd.DataFrame, outcomes: list[Outcome], design: Design) -> pd.DataFrame:
     verdicts = table["verdict"]
     flags = {
         "finished": verdicts != DIVERGED,
@@ -68,7 +105,8 @@ def summarise(table: pd.DataFrame, design: Design) -> pd.DataFrame:
     groups = table.assign(**flags).groupby(["prior", *design.axes], sort=False, dropna=False)
     columns: dict[str, pd.Series] = {}
     for metric in design.metrics:
-        columns |= {metric: groups[metric].mean(), f"{metric}_se": groups[metric].sem()}
+        scores = pd.DataFrame(by_repeat(table[metric], outcomes, design), groups.size().index)
+        columns |= {metric: scores.mean(axis=1), f"{metric}_se": scores.sem(axis=1)}
     columns["r_hat"] = groups["r_hat"].max()
     columns |= {name: groups[name].sum() for name in flags}
     columns["seconds"] = groups["seconds"].mean()
@@ -79,8 +117,9 @@ def idle_settings(table: pd.DataFrame, design: Design) -> list[str]:
     """The settings, and the seed, that never changed a result. The method may have dropped them."""
     rows = table[~design.is_baseline(table)].dropna(subset="nll")
     names, idle = [*design.axes, "seed"], []
+    fixed = ["prior", "fold"] if design.folds else ["prior"]
     for name in names:
-        scores = rows.groupby(["prior", *(other for other in names if other != name)])["nll"]
+        scores = rows.groupby([*fixed, *(other for other in names if other != name)])["nll"]
         if (scores.size() > 1).any() and (scores.nunique() == 1).all():
             idle.append(name)
     return idle

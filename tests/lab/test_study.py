@@ -1,100 +1,18 @@
 import base64
 import csv
 import itertools
-import math
 import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import numpy as np
-import pandas as pd
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from scipy import stats
 
 import bnnkit as bk
-from bnnkit.lab.findings import compare
-from bnnkit.lab.tables import Design
 from tests.lab.problems import BASELINE, stored, sweep
-
-TEMPERATURES = [0.01, 0.1, 1.0]
-
-
-def table_of(nll):
-    """From an array of [priors, temperatures, repeats]. The last temperature is 1."""
-    priors, temperatures = list("ABCD"[: len(nll)]), TEMPERATURES[-nll.shape[1] :]
-    places = np.indices(nll.shape).reshape(3, -1)
-    columns = {
-        "prior": np.array(priors)[places[0]],
-        "temperature": np.array(temperatures)[places[1]],
-        "repeat": places[2],
-        "nll": nll.ravel(),
-        "verdict": np.where(np.isnan(nll.ravel()), "diverged", "converged"),
-    }
-    design = Design(priors, {"temperature": temperatures}, ["nll"], nll.shape[2], False)
-    return pd.DataFrame(columns), design
-
-
-def findings(nll):
-    return bk.Study(*table_of(nll), {}, []).findings
-
-
-def noise(*shape):
-    return 1 + 0.001 * np.random.default_rng(0).normal(size=shape)
-
-
-@pytest.mark.parametrize(
-    ("shape", "is_tight"), [((2, 1, 2), True), ((2, 2, 3), True), ((4, 3, 3), False)]
-)
-def test_null_tables_rarely_get_a_claim(shape, is_tight):
-    """With two priors Bonferroni's bound is all but reached, so a weak test would show too."""
-    random, trials, claims = np.random.default_rng(0), 600, np.zeros(2)
-    table, design = table_of(np.ones(shape))
-    for _ in range(trials):
-        unequal = random.lognormal(size=(*shape[:2], 1)) * random.normal(size=shape)
-        table["nll"] = (100 + unequal + random.normal(size=shape[2])).ravel()
-        found = compare(table, design)
-        about_priors = [found.overall, *found.by_point]
-        claims += [any(test.is_clear for test in tests) for tests in (about_priors, found.cold)]
-    margin = 3 * math.sqrt(0.05 * 0.95 / trials)
-    assert (claims / trials < 0.05 + margin).all()
-    assert not is_tight or claims[0] / trials > 0.05 - margin
-
-
-def test_the_needed_gap_is_where_a_paired_t_test_meets_its_level():
-    nll = noise(2, 3, 4)
-    test = compare(*table_of(nll)).by_point[0]
-    at_limit = test.worse.nll + test.needed - test.gap
-    p_value = stats.ttest_rel(at_limit, test.better.nll, alternative="greater").pvalue
-    assert p_value == pytest.approx(0.05 / 6)
-
-
-def test_planted_effects_are_named_and_only_they():
-    nll = noise(3, 3, 3)
-    nll[1] -= 0.2
-    nll[0, 1] -= 0.1
-    nll[2, 2] -= 0.1  # a warm effect
-    best, cold, converged = findings(nll)
-    assert best.startswith("Best prior: B.")
-    assert cold.startswith("Cold-posterior effect: A. For A, temperature = 0.1 lowers")
-    assert converged == "27 of 27 cells converged."
-
-
-def test_a_prior_that_wins_at_one_setting_only_does_not_win_overall():
-    nll = noise(2, 2, 3)
-    nll[0, 0] -= 0.1
-    nll[1, 1] -= 0.1
-    assert re.match(r"No prior wins overall.*A at temperature = 0.1; B at", findings(nll)[0])
-
-
-def test_no_claim_rests_on_unknown_noise():
-    gap = np.array([[0.0, 0.5], [0.5, 0.5]])[..., None]
-    lost = noise(2, 2, 5) + gap
-    lost[0, 0, 0] = np.nan
-    assert findings(noise(2, 2, 5) + gap)[0].startswith("Best prior: A")
-    for nll in (noise(2, 2, 1) + gap, np.ones((2, 2, 3)) + gap, lost):
-        assert [text[:3] for text in findings(nll)[:2]] == ["No ", "No "]
 
 
 def test_the_curves_are_means_with_standard_errors():
@@ -146,10 +64,11 @@ def test_labels_stay_text_everywhere(tmp_path):
     page = Page((tmp_path / "study.html").read_text(encoding="utf-8"))
     assert not page.tags & {"script", "b", "link"}
     assert {*labels, "<b>$a$"} <= set(page.texts)
-    assert len(page.sources) == 3
+    assert len(page.sources) == 4
     for source in page.sources:
         svg = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"))
-        assert {*labels, "<b>$a$"} <= set(ElementTree.fromstring(svg).itertext())
+        text = " ".join(ElementTree.fromstring(svg).itertext())
+        assert all(label in text for label in (*labels, "<b>$a$"))
 
     study.save(tmp_path / "study.csv")
     with (tmp_path / "study.csv").open(newline="", encoding="utf-8") as file:
