@@ -62,7 +62,13 @@ flip_and_crop = crop(padding=4, flip=True)
 def corrupt(images: Tensor | np.ndarray, kind: str, severity: int, *, seed: int = 0) -> Tensor:
     """A damaged copy of `images`, which are [N, C, H, W] in [0, 1].
 
-    `kind` is one of `CORRUPTIONS`, and `severity` runs from 1 (mild) to 5.
+    `kind` is one of `CORRUPTIONS`, and `severity` runs from 1 (mild) to 5. Over that range:
+
+    - "noise" adds Gaussian noise with an sd of 0.04 to 0.3;
+    - "blur" has a σ of 1.5% to 7% of the shorter side;
+    - "contrast" keeps 75% to 15% of the distance from each channel's mean;
+    - "brightness" adds 0.1 to 0.5;
+    - "pixelate" keeps 75% to 25% of the resolution.
 
     Examples:
         >>> shifted = bk.augment.corrupt(x_test, "blur", 3)

@@ -34,6 +34,7 @@ def evaluate(
 
     Each score is a mean over the targets, weighted as in the fit: by `weights`, for each row or
     each target, and by the likelihood's `class_weight` and `missing`. The label -100 is left out.
+    With several targets in a row, "nll" is per target. `bk.metrics` defines each score.
 
     Args:
         per_label: Add the scores of each column of y, under names such as "nll[0]".

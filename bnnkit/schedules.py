@@ -20,7 +20,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Cyclical:
-    """Cosine cycles (Zhang et al., 2020): long steps travel, and the short ones after them settle.
+    """Cosine cycles (Zhang et al., 2020): large steps explore, and small ones give the draws.
 
     Attributes:
         cycles: All cycles, burn-in included. A verdict needs 20 after burn-in.

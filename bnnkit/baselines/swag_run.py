@@ -206,7 +206,7 @@ class SWAGCollector:
             data: The training data. It gives the labels and columns, each draw's BatchNorm
                 statistics, and inferred noise: the size of the SWA mean's residuals.
             draws: How many draws `predict` averages by default. With BatchNorm, they are drawn now.
-            batch_size: Of the batches that give BatchNorm's statistics.
+            batch_size: The size of the batches that give BatchNorm's statistics.
 
         Examples:
             >>> collector.posterior((x, y)).predict(x_test)

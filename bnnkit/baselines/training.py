@@ -222,7 +222,7 @@ class Trainer:
                 # Adam's steps are bounded, so under a huge lr everything stays finite.
                 is_modest = self._position.abs().amax(1) < limits.largest_weight
                 is_sound = is_modest | (value > limits.first_value)
-                self._watch.require(is_sound, "its weights have run away")
+                self._watch.require(is_sound, "its weights have grown without bound")
             if step.keep:
                 yield
 

@@ -98,6 +98,9 @@ def conformal(prediction: Any, y: Any) -> Conformal:
     Each column of a real-valued y gets its own threshold. Several labels in a row, such as pixels,
     share one, which bounds the expected share of them that is covered.
 
+    A level of 0.9 needs 9 rows, and 0.99 needs 99. With fewer, the result holds every value, with a
+    warning. A label set can be empty.
+
     Examples:
         >>> conformal = bk.calibration.conformal(posterior.predict(x_val), y_val)
         >>> sets = conformal.sets(posterior.predict(x_test), 0.9)

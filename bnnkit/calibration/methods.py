@@ -28,6 +28,10 @@ def temperature(probs: object, y: object) -> Calibrator:
 
     `probs` is a `Prediction` or any classifier's probabilities, for rows it was not trained on.
 
+    If none of the N rows is misclassified, the NLL has no minimum, so t sharpens only until the
+    mean confidence is (N + 1) / (N + 2). A probability of exactly 0 counts as half the least
+    positive one, and as at most 0.001.
+
     Examples:
         >>> cal = bk.calibration.temperature([[0.9, 0.1]] * 4, [0, 0, 0, 1])
         >>> round(cal.temperature, 3), cal([[0.9, 0.1]]).round(3).tolist()
@@ -59,7 +63,8 @@ def dirichlet(
     It minimises the mean NLL plus three penalties, each a strength times a mean of squares:
     "off_diagonal" on W and "bias" on b, which make up ODIR, and "diagonal" on the distance of W's
     diagonal from 1 / t of temperature scaling. Five-fold cross-validation on the given rows
-    chooses the strengths. If you give `strengths`, those left out are 0.
+    chooses the strengths, and with many classes that can take a minute. If you give `strengths`,
+    those left out are 0. Every class needs a calibration row, as it does for `vector`.
 
     Examples:
         >>> cal = bk.calibration.dirichlet(probs_val, y_val)

@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"Fitted on {(~held_out).sum():,} rows, and scored on {held_out.sum():,} others.")
     else:
         report = fitted.report_
-        print(f"Fitted on all {len(x):,} rows. The scores are of training rows, so they flatter.")
+        print(f"Fitted on all {len(x):,} rows. Scores on training rows are optimistic.")
     status = shared.publish(report, fitted.posterior_, options.method, out)
     print(f"Model: bnnkit predict {shlex.quote(str(out / 'model.safetensors'))} FILE")
     return status
@@ -117,7 +117,7 @@ def _as_target(column: pd.Series, task: str | None) -> tuple[pd.Series, bool]:
             "instead, or pass --task classes."
         )
     if missing := int(values.isna().sum()):
-        note(f"Left out for want of a target: {counted(missing, 'row')}.")
+        note(f"Left out because the target is missing: {counted(missing, 'row')}.")
     values = values.dropna()
     if len(values) < _FEWEST_ROWS:
         raise ValueError(

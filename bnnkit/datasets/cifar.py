@@ -43,7 +43,8 @@ def cifar10(root: PathLike | None = None, *, download: bool = False) -> Split:
     """50,000 + 10,000 colour pictures, as [N, 3, 32, 32] in [0, 1]. `root` is as for `mnist`.
 
     Reads the official binary version, or `train/CLASS/*` and `test/CLASS/*` as PNG or JPEG,
-    each as a folder or an archive. The pickled version is never read.
+    each as a folder or an archive. The pickled version is never read. A JPEG copy gives a warning,
+    since results on it are not comparable with published ones. The tensors take 0.74 GB.
 
     Examples:
         >>> train, test = bk.datasets.cifar10("~/data", download=True)

@@ -64,6 +64,10 @@ def wine(root: PathLike | None = None, *, download: bool = False, seed: int = 0)
     The 13 features are 11 measurements, "is red" and "is white", all standardised by the training
     rows. `seed` picks the stratified 80/20 split, and `root` is as for `mnist`.
 
+    Only 5,320 rows have distinct features, and all are kept. So about a quarter of the test rows
+    also occur in training, which favours a model that memorises. Files that a spreadsheet has saved
+    again are accepted, unless their values were rounded, edited or sorted.
+
     Examples:
         >>> train, test = bk.datasets.wine("~/data", download=True)
     """
@@ -123,6 +127,9 @@ def uci(name: str, *, split: int = 0, root: PathLike | None = None) -> Split:
 
     The features are standardised by the training rows, and the targets [N] keep their units.
     There is no download: `uci/NAME.csv` must lie under `root`, which is as for `mnist`.
+
+    The splits are those of Hernández-Lobato and Adams (2015). The targets are the residuary
+    resistance, the heating load and the compressive strength. Later columns are ignored.
 
     Examples:
         >>> train, test = bk.datasets.uci("yacht", split=3, root="~/data")

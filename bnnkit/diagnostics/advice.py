@@ -137,9 +137,9 @@ def _lr(samples: Samples, found: Diagnostics, schedule: Cyclical, is_hot: bool) 
 
 
 _MODES = (
-    "Longer runs will not help: each chain has settled, but in a mode of its own. Predictions "
+    "Longer runs will not help: each chain mixes well, but in a mode of its own. Predictions "
     "average over those modes, and more chains make that average steadier. For a verdict, try a "
-    "narrower prior or a wider net, whose modes are joined."
+    "narrower prior or a wider net, whose modes are better connected."
 )
 
 

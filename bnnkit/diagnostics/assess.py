@@ -188,8 +188,8 @@ def _check_progress(fit: VariationalFit) -> Iterator[Finding]:
     elif _is_one_stretch(fit) and isinstance(fit.schedule, Cyclical):
         yield Finding(
             Status.WARNING,
-            "The ELBO may be still improving: one cycle levels off merely because its step "
-            "shrinks to zero. Pass cycles=2 or more.",
+            "The ELBO may still be improving: one cycle levels off merely because its step "
+            "size shrinks to zero. Pass cycles=2 or more.",
         )
 
 

@@ -71,8 +71,8 @@ def _check_step(dynamics: Dynamics, has_lr: bool) -> Iterator[Finding]:
     if dynamics.inflation is not None and dynamics.inflation > MOST_INFLATION:
         yield Finding(
             Status.FAILED,
-            f"The step is too long: it widens the variance of the stiffest direction by about "
-            f"{dynamics.inflation:.0%} (limit {MOST_INFLATION:.0%}).",
+            "The step size is too large: it inflates the variance in the direction of highest "
+            f"curvature by about {dynamics.inflation:.0%} (limit {MOST_INFLATION:.0%}).",
             (LOWER_LR, _TUNE_LR, "pass metropolis=True") if has_lr else (_OTHER_SAMPLER,),
             Cause.HOT,
         )
@@ -93,8 +93,8 @@ def _short_step(dynamics: Dynamics | None) -> Iterator[Finding]:
     if dynamics is not None and (dynamics.headroom or 1.0) > _FAR_TOO_SHORT:
         yield Finding(
             Status.FAILED,
-            f"The step is too short: tuning would choose an lr about {dynamics.headroom:,.0f} "
-            "times as large.",
+            "The step size is too small: tuning would choose an lr about "
+            f"{dynamics.headroom:,.0f} times as large.",
             (RAISE_LR, _TUNE_LR),
         )
 
@@ -122,15 +122,15 @@ def _check_minibatches(
     heat, error = dynamics.minibatch_temperature, dynamics.minibatch_error
     if heat is None or error is None:
         return
-    reading = f"the temperature along the errors of the gradient is {heat:.2f} ± {error:.2f} T"
+    reading = f"the temperature in the directions of that noise is {heat:.2f} ± {error:.2f} T"
     limit, fix = 1 + MINIBATCH_TOLERANCE, (LOWER_LR, "lower momentum", _LARGER_BATCHES)
     if heat <= max(limit, 1 + error):
-        yield Finding(Status.PASSED, f"No heating by minibatch noise shows: {reading}.")
+        yield Finding(Status.PASSED, f"Minibatch noise causes no measurable bias: {reading}.")
     elif heat - error <= limit:
-        text = f"Minibatch noise may heat the run: {reading} (limit {limit:.2f})."
+        text = f"Minibatch noise may bias the draws: {reading} (limit {limit:.2f})."
         yield Finding(Status.WARNING, text, fix)
     elif not _is_hot_for_another_reason(dynamics, temperatures):
-        text = f"Minibatch noise heats the run: {reading} (limit {limit:.2f})."
+        text = f"Minibatch noise biases the draws: {reading} (limit {limit:.2f})."
         yield Finding(gravity, text, fix, Cause.HOT)
 
 
@@ -140,15 +140,16 @@ def _wrong_noise(
     """What is left where the momenta are off, and neither the step nor the cycles are at fault."""
     if (kinetic := _kinetic(temperatures)) is None or kinetic["ok"]:
         return
-    fault = f"The noise is at the wrong temperature: the momenta read {kinetic['ratio']:.2f} T"
+    fault = f"The sampler's noise is wrong: the kinetic temperature is {kinetic['ratio']:.2f} T"
     if dynamics.renewals < _FEWEST_RENEWALS:
-        text = f"{fault}, and are renewed only {dynamics.renewals:.2g} times between two draws."
+        times = f"{dynamics.renewals:.2g} times"
+        text = f"{fault}, and the momentum decorrelates only {times} between two draws."
         yield Finding(gravity, text, ("lower momentum",))
     elif kinetic["ratio"] < 1 or _is_hot_for_another_reason(dynamics, temperatures):
-        text = f"{fault}, which neither the step, the minibatches nor the momentum explain: "
+        text = f"{fault}, which the step size, minibatches and momentum do not explain: "
         if kinetic["ratio"] > 1:
             text += 'unless precision="bf16" or a layer that is random in eval mode adds noise, '
-        text += "the sampler itself is at fault, and no option mends that."
+        text += "the sampler itself is at fault, and no option will help."
         yield Finding(gravity, text, cause=Cause.SAMPLER)
 
 
@@ -168,34 +169,32 @@ def _kinetic(temperatures: Temperatures | None) -> Any:
 
 
 def _check_settling(settling: Settling, gravity: Status) -> Finding:
-    side = "above" if settling.late > 0 else "below"
-    late = (
-        f"over the last {1 - settling.late_from:.0%} of a cycle the log-likelihood lies "
-        f"{abs(settling.late):.2f} ± {settling.late_error:.2f} sd {side} that of its draw"
-    )
     if settling.fault is None:
-        return Finding(Status.PASSED, "The chains settle within a cycle, before each draw.")
+        return Finding(Status.PASSED, "The chains reach equilibrium before each draw is taken.")
     if settling.fault == "early draws":
         return Finding(
             gravity,
-            "The early draws of a cycle are taken before the chains have settled: the mean "
+            "The early draws of a cycle are taken before the chains reach equilibrium: the mean "
             f"log-likelihood of the draws is {abs(settling.draws):.1f} sd from that of the last.",
             ("lower the schedule's draws", LOWER_LR),
         )
     explanation, remedies = {
-        "recovering": ("it is still falling", ("lower explore", _LONGER_CYCLES)),
+        "recovering": (
+            "the log-likelihood is still falling when the draw is taken",
+            ("lower explore", _LONGER_CYCLES),
+        ),
         "cooling": (
-            "it climbs all through the cycle, until the step is too short to go on",
+            "the log-likelihood keeps rising until the step size is too small for it to go on",
             (_LONGER_CYCLES,),
         ),
         "lagging": (
-            "it answers the step size too slowly to have cooled by then",
+            "the log-likelihood lags behind the falling step size",
             (_LONGER_CYCLES, _LARGER_BATCHES),
         ),
         "reheated": (
-            "the long steps of each cycle raise the inferred noise more than the net can win back",
+            "the large steps of each cycle raise the inferred noise, and the fit does not recover",
             (LOWER_LR, _LARGER_BATCHES),
         ),
     }[settling.fault]
-    text = f"The cycles are too short to settle: {late}, and {explanation}."
+    text = f"The chains do not reach equilibrium within a cycle: {explanation}."
     return Finding(gravity, text, remedies, Cause.HOT if LOWER_LR in remedies else Cause.SLOW)

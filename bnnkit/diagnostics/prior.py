@@ -1,4 +1,4 @@
-"""What the draws say about the prior: whether it fights the data, and the scales it inferred."""
+"""What the draws say about the prior: whether it is too narrow, and the scales it inferred."""
 
 import math
 import re
@@ -64,8 +64,8 @@ def check_prior(samples: Samples) -> Iterator[Finding]:
         names = sorted(excesses, key=excesses.__getitem__, reverse=True)
         yield Finding(
             Status.WARNING,
-            f"The prior fights the data: it is too narrow for {listed(names, 3)}, whose weights "
-            "lie further out than it allows, so the predictions underfit. Lift the net with "
+            f"The prior is too narrow for {listed(names, 3)}: the data pull those weights "
+            "further out than it allows, so the predictions underfit. Lift the net with "
             "bk.priors.Auto(), which infers each scale, or raise the prior's gain.",
         )
 

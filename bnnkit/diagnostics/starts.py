@@ -42,7 +42,7 @@ def check_starts(samples: Samples) -> Iterator[Finding]:
             yield Finding(
                 Status.FAILED,
                 f"The chains have not left their shared start: {count:,} of {len(places):,} "
-                f"weights of {name!r} only creep, so their agreement shows nothing.",
+                f"weights of {name!r} have barely moved, so their agreement shows nothing.",
                 ("scale each input to about 1", "run longer cycles"),
                 Cause.SHARED_START,
             )

@@ -1,4 +1,4 @@
-"""Whether the sampler's two thermometers read the temperature T that was asked for.
+"""Whether the sampler's two estimates of its temperature match the target T.
 
 R-hat cannot see a bias that all chains share. These can: for a tensor of d weights w with
 momentum p, both p'p / d (kinetic) and w'∇U / d (configurational) have mean T.

@@ -146,7 +146,7 @@ def _check_mixing(mixing: Mixing, advice: Advice) -> Iterator[Finding]:
         yield Finding(
             Status.WARNING,
             f"The median effective sample size is {ess:.0f}, below {LOW_ESS}, so averages over "
-            f"these draws are rough, and tail probabilities more so. {fix}".strip(),
+            f"these draws are imprecise, and tail probabilities more so. {fix}".strip(),
         )
 
 
@@ -214,8 +214,8 @@ def _check_temperatures(
         readings = [f"{kind} {_reading(row)}" for kind, row in overall.iterrows()]
         yield Finding(
             Status.PASSED,
-            f"No temperature is measurably far from T = {temperatures.target:g}, in any tensor or "
-            f"over all weights ({', '.join(readings)}).",
+            f"The sampler's temperature is consistent with the target T = {temperatures.target:g}, "
+            f"in each tensor and over all weights ({', '.join(readings)}).",
         )
     excused = (overall["ratio"] - 1).abs() > overall["tolerance"]
     doubtful = overall["ok"] & (excused | (overall["error"] > _BLIND_MARGIN))

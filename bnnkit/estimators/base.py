@@ -234,7 +234,7 @@ class TableEstimator(BaseEstimator):
         if not usable.any():
             raise ValueError("Input y contains NaN in every row, so there is nothing to learn.")
         if not usable.all():
-            note(f"Left out for want of a target: {counted(int((~usable).sum()), 'row')}.")
+            note(f"Left out because the target is missing: {counted(int((~usable).sum()), 'row')}.")
         if sample_weight is None:
             return frame[usable], target[usable], None
         weights = _as_weights(sample_weight, len(frame))

@@ -1,6 +1,6 @@
 """The gradient of one objective for all chains at once, by the fastest path that the net allows.
 
-A path is chosen for each shape of batch, by estimates that ignore the load on the machine.
+A path is chosen for each shape of batch, by estimates of its cost and not by timings.
 """
 
 import itertools

@@ -48,8 +48,8 @@ def laplace(
 
     Args:
         data: The training data: (x, y), a Dataset or a DataLoader.
-        structure: Of the Gauss-Newton curvature. With "kron", weights that are not those of a dense
-            or convolution layer get the diagonal.
+        structure: The form of the Gauss-Newton curvature. With "kron", weights that are not those
+            of a dense or convolution layer get the diagonal.
         subset: "last_layer" (the one that runs last), "all", or a list of name globs. The other
             weights stay at the centre. "auto" is all of a small net (for a classifier, one with
             at most half as many weights as rows), or else the last layer.
@@ -61,7 +61,7 @@ def laplace(
             formula, which ignores their correlations and cannot split the entropy.
         adjust: Under tune="marglik", make the uncertainty match the loss expected on new rows: of
             a classifier by its precision or logits, and of a net that can overfit a small table
-            by its precision and noise. False gives the textbook result, often far too unsure.
+            by its precision and noise. False gives the textbook result, often far too uncertain.
         batch_size: How many rows are read at once. The result does not depend on it.
         seed: For a Dataset's random transforms. The fit itself is not random.
 

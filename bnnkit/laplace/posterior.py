@@ -158,7 +158,7 @@ class Laplace(Posterior):
         ]
         diagonal = [name for name in plan.sites if name not in plan.factored]
         if plan.structure == "kron" and diagonal:
-            facts.append(f"diagonal, for want of Kronecker factors: {listed(diagonal, 1000)}")
+            facts.append(f"diagonal, as they have no Kronecker factors: {listed(diagonal, 1000)}")
         if points := [name for name in self.bnn.net_sites if name not in plan.sites]:
             facts.append(f"point estimates: {listed(points, 12)}")
         tuning = _TUNINGS[self.settings["tune"]] + (

@@ -75,7 +75,9 @@ class Recovery:
             position.copy_(start)
             values = self._watched(block)
         most = _LEAP_IN_CYCLE if self._is_tuned else _LEAP_AT_GIVEN_LR
-        self.require(self._leap(self.state.safe_position) < most, "its inferred noise has run away")
+        self.require(
+            self._leap(self.state.safe_position) < most, "its inferred noise has grown suddenly"
+        )
         return values
 
     def _leap(self, since: Tensor) -> Tensor:
@@ -87,10 +89,10 @@ class Recovery:
     def _watched(self, block: Block) -> Tensor:
         values = self._sampler.advance(block)
         self.state.watch.look_at(values, self._target.position)
-        self.require(self._sampler.is_stable(), "its energy has run away")
+        self.require(self._sampler.is_stable(), "its energy has grown without bound")
         if self._largest_fall is not None and len(values) >= 2 * _ENDS:
             # Noise that the net predicts can soak up a throw too, and has no site to show it.
             first, last = (part.median(0).values for part in (values[:_ENDS], values[-_ENDS:]))
             fall = torch.minimum(first, last.max()) - last
-            self.require(fall < self._largest_fall, "its predicted noise has run away")
+            self.require(fall < self._largest_fall, "its predicted noise has grown suddenly")
         return values

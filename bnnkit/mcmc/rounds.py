@@ -199,7 +199,7 @@ class Rounds:
     def _follow(self, step: "NextStep", samples: Samples, has_passed: bool) -> str | None:
         assert step.options is not None
         if (chains := step.options.get("chains", samples.chains)) != samples.chains:
-            return f"the chains are in separate modes, and chains={chains} should seek the best"
+            return f"the chains are in separate modes, and chains={chains} may find the best"
         following, length = step.options["schedule"], _cost(self.chains.schedule)
         affordable = _PLANNED * self._affordable()
         usual = max(self._first.total_epochs, _CYCLES * self._origin.default_epochs)

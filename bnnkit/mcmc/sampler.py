@@ -60,7 +60,7 @@ def sgmcmc(
     checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Samples:
-    """Draw from p(w | data)^(1 / temperature) by stochastic-gradient Langevin dynamics.
+    """Draw from p(w | data)^(1 / temperature) by stochastic-gradient or isokinetic MCMC.
 
     Options left at None are chosen for you, and `samples.settings` has what was chosen. Ctrl-C
     returns the draws so far, with `interrupted` True.
@@ -78,7 +78,7 @@ def sgmcmc(
         max_time: Seconds. The schedule is fitted to them or, if you gave one, cut short. With a
             checkpoint, the time of earlier calls counts.
         lr: The largest step, in the units of SGD on the mean loss per row.
-        momentum: The share of the momentum that survives a step. 0 is SGLD.
+        momentum: The share of the momentum that is kept at each step. 0 is SGLD.
         mass: The preconditioner, as {site name: mass}, one number, or an earlier run's
             `settings["mass"]`. It divides lr. Left out along with `lr`, it is the Gauss-Newton
             matrix if the net is linear, and the chains then start near the mode.

@@ -1,4 +1,9 @@
-"""Scores of predictions, ours or any other model's. Each returns a plain float."""
+"""Scores of predictions, ours or any other model's. Each returns a plain float.
+
+`probs` is a `Prediction`, or probabilities as (rows, ..., classes) whose rows sum to 1 within 0.02.
+One column is the probability of class 1 out of two, and a DataFrame's columns name the classes.
+`mean` is shaped like `y`, or has a leading dimension of draws for a mixture.
+"""
 
 from bnnkit.metrics.classification import (
     accuracy,

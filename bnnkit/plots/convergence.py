@@ -168,7 +168,7 @@ def temperatures(
 def cycle_profile(report: Diagnosed, *, ax: Axes | None = None) -> Axes:
     """The log-likelihood along a cycle, against that of its draw, averaged over cycles and chains.
 
-    Settled chains stay in the band, or sag in proportion to lr, like the dashed line.
+    Chains in equilibrium stay in the band, or dip in proportion to lr, like the dashed line.
 
     Examples:
         >>> bk.plots.cycle_profile(bk.diagnose(samples, (x_test, y_test)))

@@ -1,4 +1,4 @@
-"""What a prior believes, seen through the net's predictions."""
+"""What a prior implies, seen through the net's predictions."""
 
 from typing import Any
 

@@ -14,6 +14,9 @@ def botorch_model(posterior: Posterior, draws: int | None = None, seed: int | No
     It takes x as the net does, and computes in float64. Its outputs are the columns of y in their
     own units, or the probabilities of the classes. `draws` and `seed` are those of `predictor`.
 
+    BoTorch maximises. Give qLogNEI and qLogNEHVI `cache_root=False`. Acquisition functions that
+    condition on imagined results, such as the knowledge gradient, need a Gaussian process.
+
     Examples:
         >>> from botorch.acquisition import qLogExpectedImprovement
         >>> model = bk.botorch_model(samples)

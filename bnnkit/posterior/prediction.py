@@ -217,6 +217,7 @@ class RegressionPrediction(Prediction):
 
         With `noise=False` it holds the underlying function, by the quantiles of the draws.
         For counts, the ends are whole numbers and the probability is at least `level`.
+        The quantiles are exact, except for a `Custom` law with no `cdf`, which is sampled.
 
             low, high = prediction.interval(0.95)
         """

@@ -20,7 +20,11 @@ class Predictor(nn.Module):
     """What `posterior.predictor()` returns. Each draw is one fixed function of x.
 
     It holds its draws as buffers, and changes nothing when it runs. Unlike `predict`, it does not
-    check x: a row with a NaN gives NaN.
+    check x: a row with a NaN gives NaN. It computes in its own dtype, so call `.double()` before
+    `gradcheck`.
+
+    A draw of Laplace is the linearised net, and a draw of MC dropout is the net under one mask for
+    all rows. These have the same distribution as those of `predict`, but other values.
 
     Attributes:
         draws: How many it holds.

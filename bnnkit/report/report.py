@@ -42,7 +42,7 @@ class Report:
         metrics: The scores of `evaluate`.
         monte_carlo_error: The sd of each score over reruns and, under "prediction", that of the
             predictions as a share of the predictive sd. It is empty without several chains.
-        relevance: Of each input, from 1 down, if the prior infers a scale for each. Else None.
+        relevance: A score for each input, from 1 down. None unless the prior infers their scales.
         lengthscales: The 5%, 50% and 95% quantiles of each inferred lengthscale. Else None.
 
     Examples:

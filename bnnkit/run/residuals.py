@@ -78,8 +78,7 @@ def warn_of_unscaled_targets(run: Run, flat: Tensor) -> None:
     for column in is_poor.nonzero()[:1, 0]:
         warn(
             f"The net fits poorly: its error is {error[column]:.3g}, for targets of mean "
-            f"{mean[column]:.3g} and sd {sd[column]:.3g}. Their scale may be out of its reach. "
-            + fix
+            f"{mean[column]:.3g} and sd {sd[column]:.3g}. They may be too large for the net. " + fix
         )
 
 

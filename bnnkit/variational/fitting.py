@@ -69,7 +69,7 @@ def svi(
         kl_weight: Below 1, the data counts for more against the prior.
         anneal: The share of each cycle, or of a constant run, over which the KL's weight rises
             from 0. None is 0.7. Rank-1 guides anneal only their first cycle, by default 0.5.
-        lr: Adam's largest step. None gives each tensor a step in proportion to its size.
+        lr: Adam's largest step. None is 0.05 of the size of each tensor's values (rank-1: 0.02).
         init: None starts the first restart at `guide` and the others at fresh weights. "fresh",
             "net" or a Posterior starts each as a new, narrow guide around such weights.
 

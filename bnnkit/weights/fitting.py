@@ -99,6 +99,10 @@ def fit_priors(trained_nets: TrainedNets) -> dict[str, priors.Prior | None]:
     The candidates are Gaussian, Laplace, Student-t and, for filters, Matérn. A frozen parameter
     gets None. One with under 8 values, or only equal ones, keeps the default Gaussian.
 
+    The highest log-likelihood wins, after a penalty of 3 nats for any family but the Gaussian, and
+    of ½ log(values) more for Student-t and Matérn, which have one more parameter. No family has
+    both heavy tails and correlated taps, so a filter gets whichever gains more.
+
     Args:
         trained_nets: A net, a list of nets of one architecture, or the result of `bk.train`.
 
@@ -140,6 +144,9 @@ def _rounded(prior: priors.Prior) -> priors.Prior:
 def weight_statistics(trained_nets: TrainedNets) -> pd.DataFrame:
     """The spread, tails and correlations of each parameter, with the nets' values pooled.
 
+    All fits are by maximum likelihood, around the prior's centre. Zeros, as from pruning, are left
+    out. Nets of unequal scale would fake heavy tails, so a ratio above 1.5 gives a warning.
+
     Args:
         trained_nets: A net, a list of nets of one architecture, or the result of `bk.train`.
 
@@ -148,7 +155,11 @@ def weight_statistics(trained_nets: TrainedNets) -> pd.DataFrame:
         the root mean square around the prior's centre, and `gain` its ratio to the default std.
         `kurtosis` is the excess over a Gaussian's. `df` and `scale` are the fitted Student-t's,
         `lengthscale` is the fitted Matérn-½'s, and `log_lik_*` are in nats per weight. `family`
-        is what `fit_priors` chooses.
+        is what `fit_priors` chooses. `df` runs from 1 to 100, which stands for Gaussian tails, and
+        `lengthscale` from 0.1 pixels, which stands for independent taps, to 100. `values` counts
+        the values fitted, and `zeros` is the share left out. `tap_correlation` is that of taps one
+        pixel apart. `input_correlation` and `output_correlation` are the root mean square
+        correlation between the weights of two inputs or two outputs, less what chance would give.
 
     Examples:
         >>> bk.weight_statistics(bk.train(bnn, (x, y), members=5))[["spread", "df", "family"]]

@@ -45,7 +45,7 @@ def directions(found):
         ({}, {"fault": "reheated"}, {"lower"}),
         ({}, {"inflation": 1.0}, {"lower"}),
         ({"configurational": 3.0}, {"headroom": 100.0}, {"raise"}),
-        ({"kinetic": 0.5}, {}, set()),  # "no option mends that"
+        ({"kinetic": 0.5}, {}, set()),  # "no option will help"
     ],
 )
 def test_the_cause_decides_which_way_lr_goes(temperatures, records, expected):
@@ -62,7 +62,7 @@ def test_no_faults_together_give_conflicting_advice_or_none(advice):
             found = with_causes(before, dynamics(*record))
             assert len(directions(found)) <= 1, found.reasons
             failures = [f for f in found.findings if f.status == Status.FAILED]
-            assert all(f.remedies or "no option mends" in f.fact for f in failures)
+            assert all(f.remedies or "no option will help" in f.fact for f in failures)
 
 
 def test_a_sampler_without_momenta_or_lr_is_told_of_neither():
@@ -87,4 +87,4 @@ def test_the_remedies_that_are_left_read_as_a_sentence():
 @pytest.mark.parametrize(("error", "warns"), [(0.1, True), (0.3, False)])
 def test_heat_that_chance_explains_gives_no_warning(error, warns):
     found = with_causes(unmixed(), replace(dynamics(heat=1.25), minibatch_error=error))
-    assert any("may heat" in warning for warning in found.warnings) == warns
+    assert any("may bias" in warning for warning in found.warnings) == warns

@@ -73,7 +73,7 @@ def test_for_modes_that_are_equally_good_it_says_that_longer_runs_will_not_help(
     bnn, data, init = two_modes(second=3)
     report = diagnose(sample(bnn, data, init=init, schedule=None), data)
     assert (report.verdict, report.next_step) == ("not converged", None)
-    assert "Longer runs will not help: each chain has settled" in str(report)
+    assert "Longer runs will not help: each chain mixes well" in str(report)
     assert sample(bnn, data, init=init, schedule=None, until="converged").settings["stopped"] == (
         "longer runs will not help"
     )

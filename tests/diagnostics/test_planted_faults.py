@@ -47,7 +47,7 @@ def assert_blames(report, start, setting):
 def test_healthy_runs_pass(batch_size):
     reports = [diagnose(sample(batch_size=batch_size, seed=seed)) for seed in range(3)]
     assert [report.verdict for report in reports] == ["converged"] * 3
-    assert "settle within a cycle" in reports[0].reasons[-1]
+    assert "reach equilibrium before each draw" in reports[0].reasons[-1]
 
 
 def test_a_step_too_long_and_the_inflation_that_it_causes():
@@ -57,7 +57,7 @@ def test_a_step_too_long_and_the_inflation_that_it_causes():
     lr = float(2 / curvatures[-1] * len(x))  # h² λ = 2 doubles the stiffest variance.
     samples = sample(lr=lr, mass=1.0, momentum=0.5, schedule=Constant(3000, draws=100))
     report = diagnose(samples)
-    assert_blames(report, "The step is too long", "Lower lr")
+    assert_blames(report, "The step size is too large", "Lower lr")
     # Power iteration approaches the largest curvature from below.
     assert 0.75 < report.diagnostics.dynamics.inflation < 1.01
     variance = (samples.weights["weight"] @ directions[:, -1]).var() * curvatures[-1]
@@ -66,7 +66,7 @@ def test_a_step_too_long_and_the_inflation_that_it_causes():
 
 
 def test_a_step_too_short():
-    assert_blames(diagnose(sample(lr=1e-6, mass=1.0)), "The step is too short", "Raise lr")
+    assert_blames(diagnose(sample(lr=1e-6, mass=1.0)), "The step size is too small", "Raise lr")
 
 
 def test_a_short_step_that_does_no_harm_passes():
@@ -79,7 +79,7 @@ def test_a_short_step_that_does_no_harm_passes():
 def test_heating_by_minibatch_noise(temperature):
     options = {"lr": 2e-3 * temperature, "mass": 1.0, "momentum": 0.9, "temperature": temperature}
     report = diagnose(sample(batch_size=4, schedule=Constant(120), **options))
-    assert_blames(report, "Minibatch noise heats the run", "batch_size")
+    assert_blames(report, "Minibatch noise biases the draws", "batch_size")
 
 
 @pytest.mark.parametrize("batch_size", [None, 25])
@@ -91,7 +91,7 @@ def test_noise_at_the_wrong_temperature(monkeypatch, factor, side, batch_size):
     )
     for momentum in (None, 0.8):  # More friction cannot cure it, so the report must not say so.
         report = diagnose(sample(batch_size=batch_size, momentum=momentum))
-        assert_blames(report, "The noise is at the wrong temperature", "no option mends")
+        assert_blames(report, "The sampler's noise is wrong", "no option will help")
         assert "ower momentum" not in report.reasons[0]
     assert any(text.startswith(f"The run is too {side}: the kinetic") for text in report.reasons)
 
@@ -102,13 +102,13 @@ def test_momenta_that_are_renewed_too_slowly_are_cured_by_the_advice():
     start = bk.Samples(bnn, {"weight": torch.zeros(4, 1, 1, 400)})
     options = {"init": start, "lr": 2.0, "mass": 1.0, "schedule": Constant(2000, burn_in=0)}
     report = diagnose(sample(bnn, data, momentum=0.99995, **options), data)
-    assert_blames(report, "The noise is at the wrong temperature", "Lower momentum")
+    assert_blames(report, "The sampler's noise is wrong", "Lower momentum")
     assert diagnose(sample(bnn, data, momentum=0.8, **options), data).verdict == "converged"
 
 
 def test_cycles_too_short_to_recover_from_exploring():
     report = diagnose(sample(schedule=Cyclical(30, 40, explore=0.8)))
-    assert_blames(report, "The cycles are too short to settle", "Lower explore")
+    assert_blames(report, "The chains do not reach equilibrium", "Lower explore")
     assert diagnose(sample(schedule=Cyclical(30, 400, explore=0.5))).verdict == "converged"
 
 
@@ -131,7 +131,7 @@ def test_chains_that_agree_but_have_no_time_to_cool(monkeypatch):
     assert samples.weights["log_noise"].exp().mean() > 3 * NOISE_SD
     report = diagnose(samples)
     assert report.summary["r_hat"].max() < report.diagnostics.mixing.limits.worst
-    assert_blames(report, "The cycles are too short to settle", "more epochs per cycle")
+    assert_blames(report, "The chains do not reach equilibrium", "more epochs per cycle")
     assert diagnose(sample(bnn, schedule=Cyclical(30, 1500), **options)).verdict == "converged"
 
 

@@ -1,4 +1,4 @@
-"""The warning about a prior that fights the data, and the inferred scales in the report."""
+"""The warning about a prior that is too narrow, and the inferred scales in the report."""
 
 import json
 

@@ -146,7 +146,7 @@ def test_it_says_how_it_took_the_target(flags, kind, values, said, given_to_fit,
     assert values is None or set(y) == values
     assert said in printed.out
     assert len(x) == pytest.approx(0.8 * usable, abs=2)
-    assert (f"target: {200 - usable} rows" in printed.err) == (usable < 200)
+    assert (f"target is missing: {200 - usable} rows" in printed.err) == (usable < 200)
 
 
 def test_the_flags_reach_the_fit(given_to_fit):

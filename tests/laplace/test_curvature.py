@@ -64,7 +64,7 @@ def test_a_layer_that_torch_vectorises_wrongly_matches_brute_force(slopes, outpu
 def test_kronecker_says_which_sites_are_diagonal(name, diagonal):
     net, x, y = example(name)
     posterior = fit(net, (x, y))
-    lines = [line for line in repr(posterior).splitlines() if "for want of" in line]
+    lines = [line for line in repr(posterior).splitlines() if "no Kronecker factors" in line]
     assert len(lines) == bool(diagonal)
     assert all(repr(site) in lines[0] for site in diagonal)
     assert all(draws.std(0).max() > 0 for draws in posterior.sample(3, seed=0).values())

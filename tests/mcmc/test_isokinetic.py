@@ -139,7 +139,7 @@ def test_long_steps_have_the_bias_that_is_recorded_and_never_converge(monkeypatc
     assert 0.5 < bias / recorded < 2
     report = bk.diagnose(samples, (torch.randn(8, 200), torch.randn(8)))
     assert report.verdict == "not converged"
-    assert any("The step is too long" in reason for reason in report.reasons)
+    assert any("The step size is too large" in reason for reason in report.reasons)
 
 
 def test_a_checkpoint_goes_on_as_if_never_stopped(tmp_path):
