@@ -7,6 +7,7 @@ exclude_docs: |
   !/assets/**
   !/*.md
   !/docs/*
+  !/benchmarks/README.md
   !/notebooks/*
   !/priors/*.md
   !/priors/*.png
@@ -45,32 +46,34 @@ validation:
   anchors: warn
 nav:
   - Start: README.md
-  - Notebooks: notebooks/README.md
-  - Your own table: docs/tables.md
-  - Coming from another library: docs/coming-from.md
-  - Models:
-      - docs/models.md
+  - docs/tutorial.md
+  - How to:
+      - docs/tables.md
       - docs/your-data.md
       - docs/priors.md
-      - docs/pretrained.md
-      - docs/datasets.md
-  - Methods:
       - docs/methods.md
-      - docs/sampling.md
-      - docs/quality.md
+      - docs/report.md
       - docs/convergence.md
-      - docs/guides.md
-      - docs/laplace.md
-      - docs/trained-nets.md
-  - Results:
-      - docs/diagnostics.md
-      - docs/predictions.md
-      - docs/calibration.md
-      - docs/deployment.md
-      - docs/acquisition.md
-  - Experiments:
-      - docs/weight-statistics.md
       - docs/experiments.md
+      - docs/predictions.md
+      - docs/deployment.md
+  - Reference:
+      - docs/api.md
+      - docs/models.md
+      - docs/datasets.md
+      - docs/sampling.md
+      - docs/approximations.md
+      - docs/diagnostics.md
+      - docs/checkpoints.md
+      - docs/file-format.md
+      - docs/quality.md
+      - docs/performance.md
+      - docs/gpu.md
+      - docs/coming-from.md
+      - docs/architecture.md
+  - Examples:
+      - Notebooks:
+          - notebooks/README.md
       - Studies of priors:
           - priors/README.md
           - priors/weights.md
@@ -83,13 +86,6 @@ nav:
           - guides/methods.md
           - guides/nuts.md
           - guides/rank1.md
-  - Running:
-      - docs/performance.md
-      - docs/gpu.md
-      - docs/memory.md
-      - docs/checkpoints.md
-  - Reference:
-      - docs/api.md
-      - docs/file-format.md
-      - docs/architecture.md
+  - Development:
       - CONTRIBUTING.md
+      - benchmarks/README.md

@@ -2,9 +2,15 @@
 
     python benchmarks/laplace_peer.py [--quick]
 
-docs/laplace.md says how to install the peer. Times are CPU seconds on one thread. Each timed case
-runs in its own process, so that its peak memory is its own. Values do not affect time, so the
-inputs are random and the labels are the net's own.
+Times are CPU seconds on one thread. Each timed case runs in its own process, so that its peak
+memory is its own. Values do not affect time, so the inputs are random and the labels are the net's
+own. The compared convolution has no bias, because bnnkit gives such a bias its exact block.
+
+The peer requires torchvision but never imports it. To install it and leave torch as it is:
+
+    pip install --no-deps laplace-torch curvlinops-for-pytorch==3.0.1 backpack-for-pytorch
+    pip install --no-deps linear_operator einconv einops unfoldNd opt_einsum torchmetrics
+    pip install --no-deps lightning-utilities
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Time bk.sgmcmc and bk.svi beside their peers, and rewrite docs/performance.md.
+"""Time bk.sgmcmc and bk.svi beside their peers, and rewrite the pages that show the times.
 
 python benchmarks/speed.py                     # every CPU section; needs a quiet Linux machine
 python benchmarks/speed.py --only fcnn cores   # the other sections keep their figures
@@ -26,7 +26,7 @@ from bnnkit.files import write_atomically
 
 HERE = Path(__file__).resolve().parent
 PAGE, RECORD = HERE.parent / "docs" / "performance.md", HERE / "timing" / "results.json"
-CHART = "performance.png"
+DETAILS, CHART = HERE / "README.md", "performance.png"
 PACKAGES = {
     "cpu": ("bnnkit", "torch", "pyro-ppl", "posteriors", "jax", "blackjax"),
     "cuda": ("bnnkit", "torch", "posteriors"),
@@ -37,10 +37,10 @@ FULL, QUICK = Effort(rounds=5, seconds=0.25), Effort(rounds=1, seconds=0.02, qui
 def main() -> int:
     options = parse_options()
     torch.set_num_threads(1)  # A pool of threads would not survive a fork.
-    record_path, page_path = RECORD, PAGE
+    record_path, page_path, details_path = RECORD, PAGE, DETAILS
     if folder := options.out or (options.quick and Path(tempfile.mkdtemp(prefix="speed-"))):
         folder.mkdir(parents=True, exist_ok=True)
-        record_path, page_path = folder / RECORD.name, folder / PAGE.name
+        record_path, page_path, details_path = (folder / p.name for p in (RECORD, PAGE, DETAILS))
     record = json.loads(record_path.read_text("utf-8")) if record_path.exists() else {}
     failed = []
     for name in options.only:
@@ -57,10 +57,13 @@ def main() -> int:
         rounded = json.loads(json.dumps(results), parse_float=lambda x: float(f"{float(x):.4g}"))
         record[name] = {"machine": machine, "results": rounded}
         write_atomically(record_path, (json.dumps(record, indent=1) + "\n").encode())
-    write_atomically(page_path, page.rewrite(PAGE.read_text("utf-8"), record, CHART).encode())
+    write_atomically(page_path, page.manual(PAGE.read_text("utf-8"), record, CHART).encode())
+    write_atomically(details_path, page.details(DETAILS.read_text("utf-8"), record).encode())
     if steps := page.step_sections(record):
         chart.draw(steps, page_path.with_name(CHART))
-    print(f"Wrote {page_path}." + (f" Not updated: {', '.join(failed)}." if failed else ""))
+    print(f"Wrote {page_path} and {details_path}.")
+    if failed:
+        print(f"Not updated: {', '.join(failed)}.")
     return 1 if failed else 0
 
 
@@ -73,7 +76,7 @@ def parse_options() -> argparse.Namespace:
         nargs="*",
         choices=SECTIONS,
         metavar="SECTION",
-        help=f"of {', '.join(SECTIONS)}; with none, only redraw the page",
+        help=f"of {', '.join(SECTIONS)}; with none, only redraw the pages",
     )
     parser.add_argument("--device", choices=PACKAGES, default="cpu")
     parser.add_argument("--quick", action="store_true", help="a smoke run, with useless figures")

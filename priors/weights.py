@@ -72,7 +72,7 @@ def main():
     parts = [
         "Each net starts from Gaussian weights at He's scale, where `gain` is 1 and `df` 100. SGD "
         "has momentum 0.9 and a rate of 0.05 that falls along a cosine. The columns are those of "
-        "[`bk.weight_statistics`](../docs/weight-statistics.md)."
+        "[`bk.weight_statistics`](../docs/priors.md#fit-a-prior-to-trained-nets)."
     ]
     for name, axes in zip(options.nets, grid, strict=True):
         parts += study(name, options, axes)

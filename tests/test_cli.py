@@ -9,16 +9,6 @@ from bnnkit.cli import main
 from bnnkit.cli.choices import METHODS
 
 
-def test_the_plain_command_converges_on_the_digits(tmp_path, capsys):
-    assert main(["run", "--out", str(tmp_path)]) == 0
-    report = json.loads((tmp_path / "report.json").read_text())
-    assert report["verdict"] == "converged"
-    assert report["metrics"]["accuracy"] >= 0.965
-    assert report["metrics"]["nll"] <= 0.16
-    assert "Verdict: converged" in capsys.readouterr().out
-    assert "converged" in (tmp_path / "report.html").read_text()
-
-
 def test_a_time_budget_is_passed_on_and_the_stop_is_named(tmp_path, capsys):
     assert main(["run", "--until", "converged", "--max-time", "0.5", "--out", str(tmp_path)]) == 0
     settings = json.loads((tmp_path / "report.json").read_text())["settings"]

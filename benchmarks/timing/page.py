@@ -1,9 +1,10 @@
-"""Rewrites the tables of the page, each between <!-- name --> and <!-- /name -->."""
+"""Rewrites the tables of the two pages, each between <!-- name --> and <!-- /name -->."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 
+from timing import sections as s
 from timing.quality import GOAL_NLL
 from timing.sections import SECTIONS, Results
 from timing.targets import TARGETS, Target
@@ -11,18 +12,35 @@ from timing.targets import TARGETS, Target
 Record = dict[str, Any]  # {section: {"machine", "results"}}
 
 
-def rewrite(page: str, record: Record, chart: str) -> str:
+def manual(page: str, record: Record, chart: str) -> str:
+    """The summary, for docs/performance.md."""
+    steps = step_sections(record)
+    machines = dict.fromkeys(record[name]["machine"] for name in steps)
+    blocks = {
+        "chart": f"![Time per step and chain of each contender]({chart})" if steps else "",
+        "speed-ups": _speed_ups(steps) if steps else "",
+        "mixing": _mixing(record["quality"]["results"]) if "quality" in record else "",
+        "hardware": "\n\n".join(f"Measured on {machine}." for machine in machines),
+    }
+    return _filled(page, blocks)
+
+
+def details(page: str, record: Record) -> str:
+    """The targets and every timing, for benchmarks/README.md."""
     results = {name: record[name]["results"] for name in SECTIONS if name in record}
     steps = step_sections(record)
     blocks = {
-        "chart": f"![Time per step and chain of each contender]({chart})" if steps else "",
         "targets": _targets(results),
-        "steps": "\n\n".join(f"### {SECTIONS[n].title}\n\n{_steps(r)}" for n, r in steps.items()),
+        "steps": "\n\n".join(f"**{SECTIONS[n].title}**\n\n{_steps(r)}" for n, r in steps.items()),
         "quality": _quality(results["quality"]) if "quality" in results else "",
         "cores": _steps(results["cores"]) if "cores" in results else "",
         "scaling": _scaling(results["scaling"]) if "scaling" in results else "",
         "machines": _machines(record),
     }
+    return _filled(page, blocks)
+
+
+def _filled(page: str, blocks: dict[str, str]) -> str:
     for name, text in blocks.items():
         block = f"<!-- {name} -->\n{text or 'Not measured.'}\n<!-- /{name} -->"
         found = re.search(f"<!-- {name} -->.*?<!-- /{name} -->", page, flags=re.DOTALL)
@@ -48,6 +66,33 @@ def number(value: float | None) -> str:
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(c.replace('|', '/') for c in line)} |" for line in lines)
+
+
+def _speed_ups(steps: dict[str, Results]) -> str:
+    peers = {
+        "BlackJAX": (s.BLACKJAX_VMAP, s.BLACKJAX_LOOP),
+        "posteriors": (s.POSTERIORS,),
+        "Pyro": (s.PYRO,),
+    }
+
+    def ratio(results: Results, forms: tuple[str, ...]) -> str:
+        times = [results[form]["us"] for form in forms if form in results]
+        return number(float(f"{min(times) / results[s.OURS]['us']:.2g}")) if times else ""
+
+    rows = (
+        [SECTIONS[name].title, *(ratio(results, forms) for forms in peers.values())]
+        for name, results in steps.items()
+    )
+    return _table(["problem", *peers], rows)
+
+
+def _mixing(results: Results) -> str:
+    keys = "ess_per_1000_steps", "ess_per_second"
+    rows = (
+        [label, *(f"{results[label][key]:.2g}" for key in keys)]
+        for label in (s.OURS, s.BLACKJAX_LOOP)
+    )
+    return _table(["sampler", "ESS per 1,000 steps", "ESS per second"], rows)
 
 
 def _targets(results: dict[str, Results]) -> str:

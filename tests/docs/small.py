@@ -11,6 +11,7 @@ SHORT_DEFAULTS = {
     "bnnkit.mcmc.defaults._FEWEST_STEPS": 3,
     "bnnkit.mcmc.defaults._MOST_STEPS": 3,
     "bnnkit.mcmc.defaults._FEWEST_EPOCHS": 1,
+    "bnnkit.mcmc.rounds._USED": 0.01,  # the share of max_time
     "bnnkit.mcmc.samplers.langevin._WINDOWS": (5, 5, 10, 10),
     "bnnkit.mcmc.samplers.isokinetic._WINDOWS": (5, 5, 10, 10),
     "bnnkit.estimators.recipe._MOST_STEPS": 44,

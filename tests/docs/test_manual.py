@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [ROOT / "CONTRIBUTING.md", *MANUAL]  # test_readme.py runs the README at full size.
 BLOCK = re.compile(r"(?:<!-- example: (.*?) -->\n)?```python\n(.*?)```", re.DOTALL)
-NOT_RUN = {"experiments.md": 1, "gpu.md": 1, "pretrained.md": 1}  # a cluster, a GPU, a download
+NOT_RUN = {"experiments.md": 1, "gpu.md": 1, "methods.md": 1}  # a cluster, a GPU, a download
 
 
 def name(page):
@@ -33,11 +34,37 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
 
 
+def markdown_files():
+    folders = ".", "docs", "priors", "guides", "notebooks", "benchmarks"
+    return [page for folder in folders for page in sorted((ROOT / folder).glob("*.md"))]
+
+
 @pytest.mark.parametrize(
-    "page", [*PAGES, *sorted(ROOT.glob("priors/*.md")), *sorted(ROOT.glob("guides/*.md"))], ids=name
+    "page", [*markdown_files(), *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=name
 )
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def pages_for_tasks():
+    """The tutorial and the how-to pages, which come before the reference in the site's menu."""
+    menu = (ROOT / "mkdocs.yml").read_text().partition("\nnav:")[2].partition("- Reference:")[0]
+    return [ROOT / path for path in re.findall(r"docs/\S+\.md", menu)]
+
+
+def test_the_manual_stays_short():
+    def words(pages):
+        return sum(len(page.read_text().split()) for page in pages)
+
+    assert 0 < words(pages_for_tasks()) <= 8000
+    assert words(MANUAL) <= 18_000
+
+
+@pytest.mark.parametrize("page", pages_for_tasks(), ids=name)
+def test_a_page_for_a_task_opens_with_code(page):
+    opening, fence, _ = page.read_text().partition("```python")
+    assert fence
+    assert len(opening.split()) < 50
