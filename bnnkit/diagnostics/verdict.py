@@ -146,7 +146,7 @@ def _check_mixing(mixing: Mixing, advice: Advice) -> Iterator[Finding]:
         yield Finding(
             Status.WARNING,
             f"The median effective sample size is {ess:.0f}, below {LOW_ESS}, so averages over "
-            f"these draws are imprecise, and tail probabilities more so. {fix}".strip(),
+            f"these draws are rough, and tail probabilities more so. {fix}".strip(),
         )
 
 
