@@ -13,7 +13,7 @@ _FAR = 15  # times larger or smaller. Rows that are merely out of distribution s
 _UNSCALED_ABOVE, _UNSCALED_BELOW = 20, 1e-3
 _MOST_COLUMNS = 4096  # A wider table, like an image, counts as one column.
 _SAMPLE_VALUES = 2**18
-_FEWEST_VALUES = 8  # Fewer may all be small by chance.
+_FEWEST_VALUES = 8  # that are not zero. Fewer may all be small by chance.
 
 
 class Magnitude(NamedTuple):
@@ -71,7 +71,7 @@ def warn_if_rescaled(fitted: Magnitudes, x: Inputs, columns: Sequence[str] | Non
         usual, most = by_row.median(0).values, by_row.amax(0)
         is_large = (usual > _FAR * largest) & (largest > 0)
         is_small = (_FAR * most < typical) & (signed != signed[:1, :1]).flatten(0, 1).any(0)
-        is_small &= signed.shape[:2].numel() >= _FEWEST_VALUES
+        is_small &= signed.flatten(0, 1).count_nonzero(0) >= _FEWEST_VALUES
         for at in (is_large | is_small).nonzero().flatten().tolist()[:1]:
             warn(
                 f"The inputs are on another scale than in training: "

@@ -198,3 +198,13 @@ def test_a_file_refuses_a_change_that_a_fresh_net_hides(tmp_path):
     bk.load(tmp_path / "fit", Clamped(3.0))
     with pytest.raises(ValueError, match="computes other outputs"):
         bk.load(tmp_path / "fit", Clamped(6.0))
+
+
+def test_one_faint_value_in_a_sparse_column_is_not_another_scale():
+    fit, x = trained(nn.Linear(4, 3), (X, Y)), X.clone()
+    x[:, 0] = 0
+    x[0, 0] = 1e-3
+    assert len(fit.predict(x)) == len(x)
+    x[:, 0] = X[:, 0] / 255
+    with pytest.warns(UserWarning, match=f"{RESCALED}: column 0"):
+        fit.predict(x)
