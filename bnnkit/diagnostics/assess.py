@@ -68,8 +68,10 @@ def check_finite_draws(posterior: Posterior) -> Diagnostics | None:
     return _non_finite(posterior.weights) if isinstance(posterior, Samples) else None
 
 
-def assess(posterior: Posterior, prediction: Prediction, data: object) -> Diagnostics:
-    """Judge a posterior by its prediction for `data`."""
+def assess(
+    posterior: Posterior, prediction: Prediction, data: object, with_ess: bool = True
+) -> Diagnostics:
+    """Judge a posterior by its prediction for `data`. ESS is slow, and no part of the verdict."""
     if isinstance(posterior, VariationalFit):
         return _assess_variational(posterior, prediction, data)
     if posterior.single_fit is not None:
@@ -87,7 +89,7 @@ def assess(posterior: Posterior, prediction: Prediction, data: object) -> Diagno
     failure = _non_finite(global_values | records)
     if failure is not None:
         return failure
-    mixing = measure_mixing(probe_quantities(posterior, prediction, global_values))
+    mixing = measure_mixing(probe_quantities(posterior, prediction, global_values), with_ess)
     temperatures = _temperatures(posterior, readings)
     further = [
         *_caveats(posterior, temperatures),

@@ -99,7 +99,7 @@ class Mixing:
         return f"Mixing(chains={self.chains}, draws={self.draws}, quantities={len(self.summary)})"
 
 
-def measure_mixing(quantities: Quantities) -> Mixing:
+def measure_mixing(quantities: Quantities, with_ess: bool = True) -> Mixing:
     """Rank-normalised split-R-hat and bulk and tail ESS (Vehtari et al., 2021), from ArviZ.
 
     The values must be finite. What too few chains or draws cannot give is NaN.
@@ -118,8 +118,9 @@ def measure_mixing(quantities: Quantities) -> Mixing:
     )
     summary["mean"], summary["sd"] = varying.mean((0, 1)), varying.std((0, 1))
     if draws >= MIN_DRAWS_FOR_ARVIZ and varies.any():
-        summary["ess_bulk"] = arviz_statistic("ess", varying, method="bulk")
-        summary["ess_tail"] = arviz_statistic("ess", varying, method="tail", prob=(0.05, 0.95))
+        if with_ess:
+            summary["ess_bulk"] = arviz_statistic("ess", varying, method="bulk")
+            summary["ess_tail"] = arviz_statistic("ess", varying, method="tail", prob=(0.05, 0.95))
         if chains > 1:
             rhat = arviz_statistic("rhat", varying, method="rank")
             # Chains frozen at different values give 1e15, infinity or NaN, by rounding.

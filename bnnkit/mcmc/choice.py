@@ -28,18 +28,21 @@ def narrowed(sampler: Choice, bnn: BNN, options: Mapping[str, Any]) -> Choice:
             f'sampler="isokinetic" tunes its own step on exact gradients, so it cannot take '
             f'{listed(given)}. Leave that out, or pass sampler="langevin".'
         )
-    is_wanted = not given and options["momentum"] is None and _has_fine_scales(bnn)
-    is_wanted &= has_hidden_layer(bnn)
-    return "langevin" if sampler == "auto" and not is_wanted else sampler
+    is_open = not given and options["momentum"] is None and has_hidden_layer(bnn)
+    return "langevin" if sampler == "auto" and not is_open else sampler
 
 
-def chosen(sampler: Choice, run: Run) -> type[Sampler]:
-    """`sampler` is what `narrowed` gave."""
+def chosen(sampler: Choice, run: Run, until: str | None, stored: str | None) -> type[Sampler]:
+    """`sampler` is what `narrowed` gave, and `stored` is that of the checkpoint.
+
+    Isokinetic steps reach a verdict sooner, but a plain call with fixed scales keeps its sampler.
+    """
     if not isinstance(sampler, str):
         return sampler
     obstacle = _obstacle(run)
     if sampler == "auto":
-        return Langevin if obstacle else Isokinetic
+        is_wanted = has_fine_scales(run.bnn) or (stored == "isokinetic" if stored else until)
+        return Isokinetic if is_wanted and not obstacle else Langevin
     if sampler == "isokinetic" and obstacle:
         raise ValueError(f'sampler="isokinetic" needs {obstacle}, or pass sampler="langevin".')
     return _SAMPLERS[sampler]
@@ -53,7 +56,7 @@ def _only_for_langevin(options: Mapping[str, Any]) -> list[str]:
     return [name for name, value in is_given.items() if value]
 
 
-def _has_fine_scales(bnn: BNN) -> bool:
+def has_fine_scales(bnn: BNN) -> bool:
     """Scales per input or per weight, which a mass per tensor cannot follow."""
     return any(scale.size > 1 for site in bnn.sites.values() for scale in site.scales)
 

@@ -19,7 +19,7 @@ _MARGIN = 0.75  # of `Mixing.excess`, for the repeated looks and for other rows 
 _DRAWS_PER_DIRECTION, _MOST_AUTOCORRELATION = 8, 0.75
 _MOST_WEIGHTS = 2000  # of a tensor, evenly spread
 _SHIFT = 0.3  # of the way to another row
-_FIRST_GUESS = {"classification": 3.0, "regression": 1.0}  # seconds, nearly all of them in ArviZ
+_FIRST_GUESS = {"classification": 2.0, "regression": 1.0}  # seconds, nearly all of them in ArviZ
 
 
 class Looks:
@@ -34,7 +34,7 @@ class Looks:
         """What to run next, if anything, and whether the verdict is "converged"."""
         began = time.monotonic()
         prediction = samples.predict(self._x, seed=0)
-        found = assess(samples, prediction, data=None)
+        found = assess(samples, prediction, data=None, with_ess=False)
         step, has_passed = next_step(samples, found, prediction), found.verdict == "converged"
         self.seconds = time.monotonic() - began
         if found.mixing is None or Cause.SAMPLER in found.causes:

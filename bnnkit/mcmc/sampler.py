@@ -70,7 +70,8 @@ def sgmcmc(
         chains: Independent chains, each with its own start and order of rows.
         sampler: "langevin", "isokinetic" (on full batches), or a `Sampler` class of your own.
             "auto" is isokinetic for a small net whose prior infers a scale per input or per
-            weight, unless you give an option of Langevin dynamics, from `lr` to `metropolis`.
+            weight, and with `until` on full batches, unless you give an option of Langevin
+            dynamics, from `lr` to `metropolis`.
         schedule: `bk.schedules.Cyclical` or `Constant`.
         cycles: Replaces the schedule's number of cycles, and keeps its burn-in.
         until: "converged" runs longer or tunes again, as its diagnostics suggest, until they pass
@@ -122,12 +123,13 @@ def sgmcmc(
     if batch_size == "auto" and (metropolis or sampler == "isokinetic"):
         batch_size = None
     batching = {"all_rows_up_to": defaults.ALL_ROWS_UP_TO}
-    if sampler == "auto":
+    if sampler == "auto" and choice.has_fine_scales(bnn):
         batching["all_rows_if_dense"] = defaults.most_isokinetic_rows(bnn)
     shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
     bnn = on_any_scale(with_names_of(bnn, init), lr, mass)
     with drive("sgmcmc", bnn, data, shared, "sample", **batching) as driver:
-        kind = choice.chosen(sampler, driver.run)
+        kind = choice.chosen(sampler, driver.run, until, driver.checkpoint.sampler)
+        is_given["sampler"] = is_given["sampler"] or (until and kind is Isokinetic)
         linear = applicable(driver, data, shared, lr, mass) if kind is Langevin else None
         run, kind = driver.run, kind if linear is None else LinearLangevin
         usual = defaults.isokinetic_schedule if kind is Isokinetic else defaults.default_schedule

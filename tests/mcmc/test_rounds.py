@@ -95,7 +95,8 @@ def test_too_little_time_for_a_draw_gives_the_chains_positions(clock, schedule, 
     [{"schedule": Cyclical(8, 300)}, {"lr": 1e-7, "schedule": Constant(600)}],
     ids=["few draws", "short step"],
 )
-def test_until_ends_at_the_exact_posterior(fault):
+def test_until_ends_at_the_exact_posterior(fault, monkeypatch):
+    monkeypatch.setattr(looks, "_MARGIN", 1.0)  # which costs one healthy run in ten another round
     samples = sample(until="converged", **fault)
     assert samples.settings["stopped"] == bk.diagnose(samples, (X, Y)).verdict == "converged"
     assert (samples.settings["rounds"] == 1) == ("lr" not in fault)  # More draws keep the old ones.
@@ -164,3 +165,18 @@ def test_until_stops_early_when_the_time_cannot_suffice(clock, caplog):
 def test_bad_options(options, words):
     with pytest.raises(ValueError, match=words):
         sample(**options)
+
+
+def test_until_is_isokinetic_on_full_batches_unless_a_checkpoint_was_not(tmp_path):
+    net = nn.Sequential(nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 1))
+    bnn = bk.lift(net, likelihood=bk.likelihoods.Gaussian(std=2.0))
+
+    def sampler(**options):
+        options |= {"schedule": Cyclical(24, 20), "seed": 0, "progress": False, "compile": True}
+        return bk.sgmcmc(bnn, (X, Y), **options).settings.get("sampler", "langevin")
+
+    goal = {"until": "converged", "max_time": 2}
+    assert sampler(checkpoint=tmp_path / "plain") == "langevin"
+    assert sampler(checkpoint=tmp_path / "plain", **goal) == "langevin"
+    assert sampler(batch_size=6, **goal) == sampler(lr=0.01, **goal) == "langevin"
+    assert sampler(**goal) == "isokinetic"
