@@ -13,6 +13,7 @@ from bnnkit.data.batches import Augment, Batch
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
 from bnnkit.gradients.ascent import SGD, Adam, Ascent, Optimiser
+from bnnkit.gradients.coefficients import Coefficient, add_through
 from bnnkit.gradients.joint import JointGradient
 from bnnkit.model.bnn import BNN
 from bnnkit.posterior.samples import Samples
@@ -194,7 +195,8 @@ class Trainer:
         fit_noise(run, position, self.prior_weight)
         self._run, self._position, self._ramp = run, position, ramp
         self._gradient = JointGradient(run, position, "train", steps)
-        self.describe = self._gradient.likelihood.describe
+        self.likelihood = self._gradient.likelihood
+        self.describe = self.likelihood.describe
         optimiser: Optimiser
         if recipe.optimizer == "adam":
             optimiser, lr = Adam(position, (recipe.momentum, 0.999)), recipe.lr or _adam_lr(run.bnn)
@@ -203,7 +205,7 @@ class Trainer:
         self.chosen = {"lr": lr, "prior_weight": self.prior_weight}
         fix = "Lower lr, or scale the inputs and the targets to about 1."
         self._watch = Watch("log-likelihood", fix)
-        self._ascent = Ascent(run, self._add_gradient, optimiser, lr, self._watch)
+        self._ascent = Ascent(run, self, optimiser, lr, self._watch)
         self._limits = _Limits(_RUNAWAY * (1 + position.abs().amax(1)))
 
     def follow(
@@ -226,12 +228,15 @@ class Trainer:
             if step.keep:
                 yield
 
-    def _add_gradient(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:
+    def next_arguments(self) -> tuple[float]:
+        """The share of the prior that is phased in."""
+        return (min(1.0, (self._watch.step + 1) / (self._ramp + 1)),)
+
+    def add_to(self, out: Tensor, batch: Batch, alpha: float, share: Coefficient) -> Tensor:
         if self.prior_weight:
-            share = min(1.0, (self._watch.step + 1) / (self._ramp + 1))
-            self._gradient.prior.add_to(out, alpha * self.prior_weight * share)
+            add_through(self._gradient.prior.add_to, out, scale=alpha * self.prior_weight * share)
         scale = self._run.num_rows / batch.y.shape[1]
-        return self._gradient.likelihood.add_to(out, batch, alpha * scale)
+        return self.likelihood.add_to(out, batch, alpha * scale)
 
 
 def default_epochs(per_epoch: int) -> int:

@@ -1,5 +1,6 @@
 """Checked training rows, and their minibatches: one independent order for each chain."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -85,13 +86,16 @@ class Minibatches:
 
     def read(self, orders: Tensor, first: int = 0) -> Iterator[Batch]:
         """The batches of one epoch, from number `first` on."""
-        chains = len(orders)
-        plan = [rows.flatten() for rows in orders.tensor_split(self.per_epoch, dim=1)[first:]]
+        yield from self.gather(orders.tensor_split(self.per_epoch, dim=1)[first:])
+
+    def gather(self, plan: Sequence[Tensor]) -> Iterator[Batch]:
+        """A batch for each tensor of indices, which is [chains, rows]."""
+        chains = len(plan[0])
 
         def by_chain(tensor: Tensor) -> Tensor:
             return tensor.view(chains, -1, *tensor.shape[1:])
 
-        for x, y in self.rows.read(plan):
+        for x, y in self.rows.read([rows.flatten() for rows in plan]):
             yield Batch(map_inputs(by_chain, self._augmented(x)), by_chain(y))
 
     def endless(self, chains: int) -> "Endless":
@@ -162,6 +166,27 @@ class Endless(Iterator[Batch]):
         if state.batch == self._per_epoch:
             state.orders = None
         return next(self._rest)
+
+    def next_indices(self) -> Tensor:
+        """In place of the next batch, its rows as [chains, rows], for `Minibatches.gather`."""
+        state, (size, longer) = self.state, divmod(len(self._batches.rows), self._per_epoch)
+        if state.orders is None:
+            state.orders, state.batch = self._batches.orders(self._chains), 0
+        start = state.batch * size + min(state.batch, longer)
+        indices = state.orders[:, start : start + size + (state.batch < longer)]
+        state.batch += 1
+        if state.batch == self._per_epoch:
+            state.orders = None
+        self.restored()
+        return indices
+
+    def alike(self) -> float:
+        """How many of the next batches have one size, with no shuffle between them."""
+        if self._per_epoch == 1:
+            return math.inf
+        done = 0 if self.state.orders is None else self.state.batch
+        longer = len(self._batches.rows) % self._per_epoch
+        return (longer if done < longer else self._per_epoch) - done
 
     def restored(self) -> None:
         if self.state.orders is not None:

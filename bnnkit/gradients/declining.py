@@ -32,4 +32,8 @@ def unless_unsupported() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, UserWarning) as error:
-        raise UntraceableError(str(error).strip().partition("\n")[0].rstrip(".")) from error
+        raise UntraceableError(first_line(error)) from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -68,6 +68,7 @@ class Gradient:
         self._traces: dict[object, Trace] = {}
         self._probe: Trace | None = None  # of one chain, on the first batch
         self._out: Tensor | None = None
+        self.is_captured = False  # in a CUDA graph, with the rest of the step
         self._reason = "compile=False" if run.compile is False else ""  # to trace no more
         if 0 < self._gradients < _FEWEST_GRADIENTS:
             self._reason = "the run is short"
@@ -85,9 +86,15 @@ class Gradient:
             self._paths[shapes] = self._new_path(batch, leaves)
         return self._paths[shapes].add_to(self._target, leaves, alpha)
 
+    @property
+    def is_traced(self) -> bool:
+        """For every shape of batch so far."""
+        return not self._reason
+
     def describe(self) -> str:
         """Which paths were taken, for the record of a run."""
-        return "; ".join(dict.fromkeys(p.describe() for p in self._paths.values())) or "unused"
+        paths = [path.describe() for path in self._paths.values()]
+        return "; ".join(dict.fromkeys(paths + ["CUDA graph"] * self.is_captured)) or "unused"
 
     def _new_path(self, batch: Any, leaves: Sequence[Tensor]) -> Path:
         if not self._paths:

@@ -5,12 +5,15 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from bnnkit.data.batches import Endless
+from bnnkit.gradients.coefficients import Coefficient, add_product, add_through
 from bnnkit.gradients.gradient import AddGradient
+from bnnkit.gradients.graphs import Graphs
 from bnnkit.gradients.native.steps import Steps
 from bnnkit.layout import Layout
 from bnnkit.mcmc.target import in_groups
@@ -23,6 +26,11 @@ class Move(NamedTuple):
     spread: float
     kick: float
     drift: float
+
+
+def _arguments(move: Move) -> tuple[float | None, float | None, float, float]:
+    """With None for the parts that a step leaves out."""
+    return None if move.decay == 1 else move.decay, move.spread or None, move.kick, move.drift
 
 
 @dataclass
@@ -48,6 +56,7 @@ class Integrator:
 
     Args:
         kernel: Takes whole moves, with batches and noise of its own.
+        graphs: Takes the moves on a GPU.
     """
 
     def __init__(
@@ -58,9 +67,12 @@ class Integrator:
         batches: Iterator[Any],
         generator: torch.Generator,
         kernel: Steps | None = None,
+        graphs: Graphs | None = None,
     ) -> None:
         self.position, self._layout, self._kernel = position, layout, kernel
         self._add_gradient, self._generator = add_gradient, generator
+        self._graphs = graphs
+        self.root_mass, self.inverse_mass = position.new_empty(2, layout.size)
         masses = position.new_ones(len(layout.sizes))
         self.state = IntegratorState(torch.zeros_like(position), masses, batches)
         self.restored()
@@ -71,7 +83,8 @@ class Integrator:
 
     def restored(self) -> None:
         each = self._layout.spread(self.state.mass)
-        self.root_mass, self.inverse_mass = each.sqrt(), each.reciprocal()
+        self.root_mass.copy_(each.sqrt())  # in place, where a graph reads them
+        self.inverse_mass.copy_(each.reciprocal())
 
     def whiten(self, gradients: Tensor) -> Tensor:
         """In place: to the coordinates in which the mass is 1."""
@@ -130,30 +143,44 @@ class Integrator:
         first, state.steps = state.steps, state.steps + len(moves)
         if self._kernel is not None:
             return self._kernel.langevin(state.momentum, state.mass.tolist(), moves, first)
+        if self._graphs is not None:
+            batches = cast(Endless, state.batches)
+            changing = {"w": self.position, "m": state.momentum}
+            return self._graphs.take(self._step, list(map(_arguments, moves)), batches, changing)
         return torch.stack([self.move(move, next(state.batches)) for move in moves])
 
     def move(self, move: Move, batch: Any) -> Tensor:
-        if move.decay != 1:
-            self.thermalise(move.decay, move.spread)
-        value = self._add_gradient(self.state.momentum, batch, move.kick)
-        self.drift(move.drift)
+        return self._step(batch, *_arguments(move))
+
+    def _step(
+        self,
+        batch: Any,
+        decay: Coefficient | None,
+        spread: Coefficient | None,
+        kick: Coefficient,
+        drift: Coefficient,
+    ) -> Tensor:
+        if decay is not None:
+            self.thermalise(decay, spread)
+        value = add_through(self._add_gradient, self.state.momentum, batch, scale=kick)
+        self.drift(drift)
         return value
 
-    def thermalise(self, decay: float, spread: float) -> None:
+    def thermalise(self, decay: Coefficient, spread: Coefficient | None) -> None:
         self.state.momentum.mul_(decay)
-        if spread:
+        if isinstance(spread, Tensor) or spread:
             # The kernel draws its own noise, so a lasting buffer would lie idle.
             noise = self._noise if self._kernel is None else torch.empty_like(self.position)
             noise.normal_(generator=self._generator)
-            self.state.momentum.addcmul_(noise, self.root_mass, value=spread)
+            add_product(self.state.momentum, noise, self.root_mass, spread)
 
     def kick(self, gradient: Tensor, size: float = 0.0) -> None:
         """B, with the `gradient` at this position. It also closes the last step."""
         self.state.momentum.add_(gradient, alpha=self.state.pending_kick + size)
         self.state.pending_kick = 0.0
 
-    def drift(self, size: float) -> None:
-        self.position.addcmul_(self.state.momentum, self.inverse_mass, value=size)
+    def drift(self, size: Any) -> None:
+        add_product(self.position, self.state.momentum, self.inverse_mass, size)
 
     def reverse(self, chains: Tensor, position: Tensor, momentum: Tensor) -> None:
         """Put the `chains` that are True back to an earlier state, heading the other way."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.data.batches import Batch
+from bnnkit.gradients.coefficients import Coefficient, add_product, add_through
 from bnnkit.gradients.gradient import Gradient
 from bnnkit.guides.family import Family
 from bnnkit.run.context import Run
@@ -69,12 +70,26 @@ class Elbo:
         )
         self._out: Tensor | None = None
 
-    def add_to(self, out: Tensor, batch: Batch, alpha: float) -> Tensor:
+    def next_arguments(self) -> tuple[bool, int, float]:
+        """Count a step: whether it mirrors the noise, its component, and the KL's share in it."""
+        step, self.state.step = self.state.step, self.state.step + 1
+        annealed = self._annealing.at(step) if self._annealing else 1.0
+        return step % 2 == 1, step % self._family.components, annealed
+
+    def add_to(
+        self,
+        out: Tensor,
+        batch: Batch,
+        alpha: float,
+        is_mirrored: bool,
+        component: int,
+        annealed: Coefficient,
+    ) -> Tensor:
         """Put `alpha` times the gradient in `out`, which is zero. Returns log p(y | x, w) a row."""
         if out is not self._out:
             self._aim_at(out)
         family, state, rows = self._family, self.state, batch.y.shape[1]
-        if state.step % 2:
+        if is_mirrored:
             state.noise.neg_()
         else:
             state.noise.normal_(generator=self._run.generator)
@@ -84,13 +99,11 @@ class Elbo:
         if self._point_prior is not None:
             self._point_copy.copy_(self._point)
             self._point_prior.add_gradient(self._by_point, alpha * self._kl_weight)
-        inputs = (*batch, *self._choices[state.step % family.components])
+        inputs = (*batch, *self._choices[component])
         value = self.likelihood.add_to(self._by_loc, inputs, alpha * self._run.num_rows / rows)
-        annealed = self._annealing.at(state.step) if self._annealing else 1.0
-        state.step += 1
         weight = alpha * self._kl_weight * annealed / family.components
         for term, by_mean in self._sampled:
-            term.add_gradient(by_mean, weight)
+            add_through(term.add_gradient, by_mean, scale=weight)
         self._pass_through_draw(scale, deviation, weight)
         if self._closed:
             self._add_closed_forms(scale, weight)
@@ -104,26 +117,29 @@ class Elbo:
         kl = -(family.entropy(self._log_scale, self._cov_factor) + cross) / family.components
         return kl if self._point_prior is None else kl - self._point_prior.value()
 
-    def _pass_through_draw(self, scale: Tensor, deviation: Tensor, weight: float) -> None:
+    def _pass_through_draw(self, scale: Tensor, deviation: Tensor, weight: Coefficient) -> None:
         """From the gradient at the draw to those by log σ and V, plus the entropy's."""
         torch.mul(self._by_mean, deviation, out=self._by_log_scale).add_(weight)
         if self._cov_factor is not None:
-            inverse = torch.linalg.inv_ex(self._family.capacitance(self._cov_factor)).inverse
+            capacitance = self._family.capacitance(self._cov_factor)
             shared = self.state.noise[:, self._family.size :, None]
             torch.mul(shared, (self._by_mean * scale).unsqueeze(1), out=self._by_cov_factor)
-            self._by_cov_factor.baddbmm_(inverse, self._cov_factor, alpha=weight)
+            if isinstance(weight, Tensor):
+                self._by_cov_factor.baddbmm_(weight * _inverse(capacitance), self._cov_factor)
+            else:
+                inverse = torch.linalg.inv_ex(capacitance).inverse
+                self._by_cov_factor.baddbmm_(inverse, self._cov_factor, alpha=weight)
 
-    def _add_closed_forms(self, scale: Tensor, weight: float) -> None:
+    def _add_closed_forms(self, scale: Tensor, weight: Coefficient) -> None:
         variance = self._family.variance(scale, self._cov_factor)
         for span, term, by_mean, by_log_scale in self._closed:
             own = variance[:, span]
-            curvature = term.add_gradients(by_mean, own, weight)
-            by_log_scale.addcmul_(curvature, own, value=-weight)
+            curvature = add_through(term.add_gradients, by_mean, own, scale=weight)
+            add_product(by_log_scale, curvature, own, -weight)
             if self._cov_factor is not None:
                 pull = (curvature * scale[:, span].square()).unsqueeze(1)
-                self._by_cov_factor[..., span].addcmul_(
-                    pull, self._cov_factor[..., span], value=-weight
-                )
+                by_cov_factor = self._by_cov_factor[..., span]
+                add_product(by_cov_factor, pull, self._cov_factor[..., span], -weight)
 
     def _aim_at(self, out: Tensor) -> None:
         """Take the views of `out` once."""
@@ -142,6 +158,18 @@ class Elbo:
 
     def _split(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         return latents[:, : -self._family.size], latents[:, -self._family.size :]
+
+
+def _inverse(matrices: Tensor) -> Tensor:
+    """Of positive definite ones, by Gauss-Jordan. A graph cannot hold all of CUDA's solvers."""
+    size = matrices.shape[-1]
+    identity = torch.eye(size, dtype=matrices.dtype, device=matrices.device)
+    both = torch.cat([matrices, identity.expand_as(matrices)], dim=2)
+    for k in range(size):
+        row = both[:, k : k + 1] / both[:, k : k + 1, k : k + 1]
+        both = torch.addcmul(both, both[:, :, k : k + 1], row, value=-1)
+        both[:, k : k + 1] = row
+    return both[..., size:]
 
 
 class ElboTrace(NamedTuple):

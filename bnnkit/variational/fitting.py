@@ -11,6 +11,7 @@ from bnnkit.checks import check_count, check_fraction, check_positive
 from bnnkit.data.batches import Augment
 from bnnkit.files import PathLike
 from bnnkit.gradients.ascent import Adam, Ascent, Optimiser, zero_negligible
+from bnnkit.gradients.coefficients import Coefficient
 from bnnkit.guides.family import Family
 from bnnkit.guides.guide import Guide
 from bnnkit.memory import require_memory
@@ -114,7 +115,7 @@ def svi(
         kept = KeptGuides(position, _averaged_steps(schedule, cycle_steps))
 
         def work(progress: Progress) -> None:
-            ascent = Ascent(head, elbo.add_to, optimiser, largest, Watch("ELBO", _fix(lr)))
+            ascent = Ascent(head, elbo, optimiser, largest, Watch("ELBO", _fix(lr)))
             steps = one_draw_a_guide.steps(per_epoch)
             parts = {"elbo": elbo, "recorder": recorder, "kept": kept}
             for step, value in ascent.follow(steps, progress, **parts):
@@ -214,13 +215,15 @@ class RelativeAdam:
             if key[0] == "cov_factor"
         ]
 
-    def step(self, gradient: Tensor, lr: float) -> None:
+    def prepare(self) -> None:
         if self.count % _STEPS_PER_MEASURE == 0:
             self._measure()
             if 0 < self.count <= _EARLY_STEPS:
                 # On unscaled targets, the memory of the first gradients would freeze the weights.
-                self.adam = Adam(self.adam.position, BETAS)
+                self.adam.forget()
         self.count += 1
+
+    def step(self, gradient: Tensor, lr: Coefficient) -> None:
         self.adam.position.zero_()
         self.adam.step(gradient, lr)
         self.position.addcmul_(self.adam.position, self.sizes)

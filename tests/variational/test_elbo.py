@@ -54,7 +54,9 @@ def ours(guide, x, y):
     with start_run(guide.bnn, (x, y), seed=0) as run:
         elbo, gradient = Elbo(run, family, position, 1.0), torch.zeros_like(position)
         for _ in range(family.components):
-            value = elbo.add_to(gradient.zero_(), next(run.batches.epoch(DRAWS)), 1.0)
+            value = elbo.add_to(
+                gradient.zero_(), next(run.batches.epoch(DRAWS)), 1.0, *elbo.next_arguments()
+            )
             total += torch.column_stack([value * len(x) - elbo.kl(), gradient])
     return (total / family.components).view(BATCHES, DRAWS // BATCHES, -1).mean(1)
 
@@ -122,7 +124,7 @@ def test_closed_form_kl_and_its_gradient_are_exact(build, prior):
         with start_run(guide.bnn, (x, y), seed=0, compile=False) as run:
             elbo = Elbo(run, family, parameters[None], weight)
             gradients.append(torch.zeros_like(parameters[None]))
-            elbo.add_to(gradients[-1], next(run.batches.epoch(1)), 1.0)
+            elbo.add_to(gradients[-1], next(run.batches.epoch(1)), 1.0, *elbo.next_arguments())
     torch.testing.assert_close(elbo.kl()[0], kl)
     torch.testing.assert_close((gradients[0] - gradients[1])[0] / 2, expected)
 
@@ -135,7 +137,7 @@ def test_annealing_raises_the_kls_weight_in_a_line_in_each_period():
         with start_run(guide.bnn, (x, y), seed=0, compile=False) as run:
             elbo, out = Elbo(run, family, parameters[None], **options), torch.zeros(1, 20).double()
             for _ in range(steps):
-                elbo.add_to(out.zero_(), next(run.batches.epoch(1)), 1.0)
+                elbo.add_to(out.zero_(), next(run.batches.epoch(1)), 1.0, *elbo.next_arguments())
         return out
 
     for steps, weight in [(1, 0.5), (3, 1.5), (6, 2.0), (7, 0.5)]:

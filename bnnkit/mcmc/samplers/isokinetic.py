@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnnkit.data.batches import ArrayRows
+from bnnkit.gradients.coefficients import Coefficient, add_scaled
+from bnnkit.gradients.graphs import graphs_for
 from bnnkit.mcmc.adaptation.eigenbasis import Eigenbasis
 from bnnkit.mcmc.samplers.base import Block, Plan, Sampler
 from bnnkit.mcmc.target import Target
@@ -61,6 +64,9 @@ class Isokinetic(Sampler):
         self._prior_std = run.layout.spread(stds) * math.sqrt(target.temperature)
         self._aim = _ERROR_IN_CYCLES if isinstance(plan.schedule, Cyclical) else _ERROR_IF_CONSTANT
         self._largest_error = _LARGEST_ERROR_SDS * math.sqrt(max(self._size * self._aim, 0.1))
+        self._now: tuple[Tensor, Tensor, Tensor] | None = None  # what `_evaluate` gave last
+        is_on_device = isinstance(run.batches.rows, ArrayRows)
+        self._graphs = graphs_for(run, target.joint.likelihood) if is_on_device else None
         velocity = run.randn(*position.shape)
         self.state = IsokineticState(
             Eigenbasis(run, position),
@@ -91,24 +97,41 @@ class Isokinetic(Sampler):
 
     def _steps(self, factors: list[float], decay: float) -> tuple[Tensor, Tensor]:
         """Each step's log-likelihood and energy error, as [steps, chains]."""
-        state, position, values, errors = self.state, self.target.position, [], []
-        velocity, now = state.velocity, self._evaluate()
-        for factor in factors:
-            noise = self.target.run.randn(*velocity.shape)
-            velocity.mul_(decay).add_(noise, alpha=math.sqrt((1 - decay**2) / self._size))
-            velocity.div_(velocity.norm(dim=1, keepdim=True))
-            h, before = factor * state.step_size, (*now, position.clone(), -velocity)
-            error = self._kick(now[0], h / 2) - now[1]
-            position += state.basis.rotate(state.scale * velocity * h[:, None], back=True)
-            now = self._evaluate()
-            error += self._kick(now[0], h / 2) + now[1]
-            is_kept = error.abs() < self._largest_error
-            for new, old in zip((*now, position, velocity), before, strict=True):
-                torch.where(is_kept.view(-1, *[1] * (new.ndim - 1)), new, old, out=new)
-            state.squared_force.addcmul_(now[0], now[0])
-            values.append(now[2])
-            errors.append(error.where(is_kept, self._largest_error))
-        return torch.stack(values).to(position), torch.stack(errors).to(position)
+        state, position = self.state, self.target.position
+        if self._now is None or self._graphs is None:
+            self._now = self._evaluate()
+        else:  # A graph reads these very tensors.
+            for old, new in zip(self._now, self._evaluate(), strict=True):
+                old.copy_(new)
+        spread = math.sqrt((1 - decay**2) / self._size)
+        arguments = [(factor, decay, spread) for factor in factors]
+        if self._graphs is None:
+            results = torch.stack([self._step(None, *each) for each in arguments])
+        else:
+            changing = (*self._now, position, state.velocity, state.squared_force)
+            results = self._graphs.take(self._step, arguments, None, dict(enumerate(changing)))
+        values, errors = results.transpose(0, 1).to(position).contiguous()
+        return values, errors
+
+    def _step(
+        self, _: None, factor: Coefficient, decay: Coefficient, spread: Coefficient
+    ) -> Tensor:
+        """Returns the log-likelihood and the energy error, as [2, chains]."""
+        state, position, velocity = self.state, self.target.position, self.state.velocity
+        assert self._now is not None
+        force, potential, log_likelihood = self._now
+        add_scaled(velocity.mul_(decay), self.target.run.randn(*velocity.shape), spread)
+        velocity.div_(velocity.norm(dim=1, keepdim=True))
+        h, before = factor * state.step_size, (*self._now, position.clone(), -velocity)
+        error = self._kick(force, h / 2) - potential
+        position += state.basis.rotate(state.scale * velocity * h[:, None], back=True)
+        moved = self._evaluate()
+        error += self._kick(moved[0], h / 2) + moved[1]
+        is_kept, both = error.abs() < self._largest_error, (position, velocity)
+        for new, old, out in zip((*moved, *both), before, (*self._now, *both), strict=True):
+            torch.where(is_kept.view(-1, *[1] * (new.ndim - 1)), new, old, out=out)
+        state.squared_force.addcmul_(force, force)
+        return torch.stack([log_likelihood, error.masked_fill_(~is_kept, self._largest_error)])
 
     def _evaluate(self) -> tuple[Tensor, Tensor, Tensor]:
         """The force, the potential over T, and the log-likelihood."""

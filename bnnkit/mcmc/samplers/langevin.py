@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bnnkit.gradients.graphs import graphs_for
 from bnnkit.mcmc.adaptation.tuning import Tuner
 from bnnkit.mcmc.integrator import Integrator
 from bnnkit.mcmc.metropolis import Metropolis
@@ -48,9 +49,9 @@ class Langevin(Sampler):
         super().__init__(target, plan)
         run, position, joint = target.run, target.position, target.joint
         if steps is None:
-            batches = run.batches.endless(len(position))
+            batches, graphs = run.batches.endless(len(position)), graphs_for(run, joint.likelihood)
             steps = Integrator(
-                position, run.layout, joint.add_to, batches, run.generator, target.kernel
+                position, run.layout, joint.add_to, batches, run.generator, target.kernel, graphs
             )
         self.state = LangevinState(
             steps,
