@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import nn
 
 from bnnkit.checks import check_count
 
@@ -74,12 +75,56 @@ def choose_seed(seed: int | None) -> int:
 def choose_device(device: Device | None, current: torch.device) -> torch.device:
     """Without a device: where the model is if that is a GPU, else a GPU if there is one."""
     if device is None:
-        device = "cuda" if current.type == "cpu" and torch.cuda.is_available() else current
+        is_placed = current.type != "cpu" and has_float64(current)
+        device = current if is_placed else gpu() or "cpu"
     try:
-        return torch.empty(0, device=device).device
+        chosen = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0].partition(". ")[0]
-        raise ValueError(f'device={device!r} cannot be used ({cause}). Try "cpu".') from None
+    else:
+        if has_float64(chosen):
+            return chosen
+        cause = "it lacks float64, in which bnnkit takes its sums"
+    raise ValueError(f'device={device!r} cannot be used ({cause}). Try "cpu".')
+
+
+def gpu() -> torch.device | None:
+    return torch.device("cuda") if torch.cuda.is_available() else None
+
+
+def count_gpus() -> int:
+    """Those that can be used. Torch counts the cards even where their driver is too old for it."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def has_float64(device: torch.device) -> bool:
+    """Apple's MPS has not."""
+    try:
+        return device.type == "cpu" or torch.empty(0, dtype=torch.float64, device=device).ndim == 1
+    except (TypeError, RuntimeError):
+        return False
+
+
+def on_usable_device(net: nn.Module) -> nn.Module:
+    """`net`, which is moved to the CPU if it is where bnnkit cannot compute."""
+    return net if all(map(has_float64, {p.device for p in net.parameters()})) else net.cpu()
+
+
+_switching, _cudnn_settings = threading.Lock(), list[bool]()
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Unlike `cudnn.flags`, it reads no other setting, which raises once fp32_precision is set."""
+    cudnn: Any = torch.backends.cudnn
+    with _switching:  # Each thread that is inside holds the setting that the first one found.
+        _cudnn_settings.append(_cudnn_settings[0] if _cudnn_settings else cudnn.enabled)
+        cudnn.enabled = False
+    try:
+        yield
+    finally:
+        with _switching:
+            cudnn.enabled = _cudnn_settings.pop() and not _cudnn_settings
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """SWAG, with our training loop or with the user's own."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from bnnkit.data.arrays import check_finite
 from bnnkit.data.batches import Augment
 from bnnkit.errors import warn
 from bnnkit.files import PathLike
+from bnnkit.gradients.native.backend import outruns_gpu
 from bnnkit.layout import Layout
 from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.model.lifting import check_net
@@ -87,7 +89,7 @@ def swag(
     recipe = Recipe(optimizer or ("adam" if lr is None else "sgd"), lr, momentum, prior_weight)
     shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
     bnn = with_names_of(bnn, init).with_fixed_scales("SWAG")
-    with drive("swag", bnn, data, shared, "train") as driver:
+    with drive("swag", bnn, data, shared, "train", partial(outruns_gpu, 1)) as driver:
         if batch_size == "auto" and not isinstance(data, DataLoader):
             driver.whole = _with_several_batches(driver.whole)
         run = driver.whole

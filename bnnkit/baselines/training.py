@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -15,6 +16,7 @@ from bnnkit.files import PathLike
 from bnnkit.gradients.ascent import SGD, Adam, Ascent, Optimiser
 from bnnkit.gradients.coefficients import Coefficient, add_through
 from bnnkit.gradients.joint import JointGradient
+from bnnkit.gradients.native.backend import outruns_gpu
 from bnnkit.model.bnn import BNN
 from bnnkit.posterior.samples import Samples
 from bnnkit.posterior.starts import Init, describe_init, starting_points, with_names_of
@@ -111,7 +113,7 @@ def train(
     check_choice("anneal", anneal, (True, False))
     shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
     bnn = with_names_of(bnn, init).with_fixed_scales("bk.train")
-    with drive("train", bnn, data, shared, "train") as driver:
+    with drive("train", bnn, data, shared, "train", partial(outruns_gpu, members)) as driver:
         run = driver.whole
         epochs = epochs or default_epochs(run.batches.per_epoch)
         total = epochs * run.batches.per_epoch

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.checks import listed
+from bnnkit.runtime import has_float64
 from bnnkit.torch_internals import outside_transforms
 
 
@@ -75,7 +76,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
     """A tensor of the same numbers. Missing values become NaN."""
     if isinstance(values, Tensor):
         _check_plain(values, name)
-        return values.detach()
+        return values.detach() if has_float64(values.device) else values.detach().cpu()
     values = as_pandas(values)
     if hasattr(values, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")

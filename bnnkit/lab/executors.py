@@ -11,11 +11,11 @@ from types import ModuleType
 from typing import Any
 
 import loky
-import torch
 
 from bnnkit.checks import check_count
 from bnnkit.lab.job import Job, Outcome
 from bnnkit.lab.worker import Answer, Interrupted, JobMissing, PackedJob, serve, work
+from bnnkit.runtime import count_gpus
 
 Answers = Generator[tuple[int, Answer], None, None]
 
@@ -37,11 +37,16 @@ def check_executor(executor: Any, workers: int | None) -> None:
         raise ValueError("An executor brings its own workers. Pass workers or executor, not both.")
 
 
+def default_workers(job: Job) -> int:
+    gpus = 0 if all(cell.is_on_cpu for cell in job.cells) else count_gpus()
+    return gpus or loky.cpu_count()
+
+
 def run_cells(
     job: Job, modules: Iterable[ModuleType], executor: Any, workers: int | None
 ) -> Generator[tuple[int, Outcome], None, None]:
     if executor is None:
-        workers = min(workers or torch.cuda.device_count() or loky.cpu_count(), len(job.cells))
+        workers = min(workers or default_workers(job), len(job.cells))
     if workers is not None and workers <= 1:
         yield from ((index, job.run(index)) for index in range(len(job.cells)))
         return

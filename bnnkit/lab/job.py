@@ -93,7 +93,9 @@ class Job:
             _TURN,
             threads(1),
             _default_dtype(self.default_dtype),
-            seeded(cell.seed, choose_device(None, torch.device("cpu"))),
+            seeded(
+                cell.seed, choose_device("cpu" if cell.is_on_cpu else None, torch.device("cpu"))
+            ),
             redirect_stderr(_WithoutBars(sys.stderr)),
             warnings.catch_warnings(record=True) as caught,
             noting(f"In the sweep's cell {cell}, which was not stored."),

@@ -48,6 +48,10 @@ class Cell:
     seed: int
     fold: int = 0
 
+    @property
+    def is_on_cpu(self) -> bool:
+        return str(self.settings.get("device")).startswith("cpu")
+
     def __str__(self) -> str:
         return ", ".join(f"{name}={label!r}" for name, label in self.labels.items())
 

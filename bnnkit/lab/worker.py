@@ -24,6 +24,7 @@ import torch
 import tqdm
 
 from bnnkit.lab.job import Job, Outcome, noting
+from bnnkit.runtime import count_gpus
 
 _SECONDS_PER_LOOK = 1.0
 _CANNOT_REBUILD = (
@@ -115,7 +116,7 @@ def serve(driver: int) -> None:
 
 def own_gpu() -> AbstractContextManager[Any]:
     """Inside it, "cuda" is this worker's GPU. With one GPU or none there is no choice."""
-    gpus = torch.cuda.device_count()
+    gpus = count_gpus()
     return torch.cuda.device(_own_number()[0] % gpus) if gpus > 1 else nullcontext()
 
 

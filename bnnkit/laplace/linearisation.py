@@ -18,7 +18,7 @@ from bnnkit.model.bnn import BNN
 from bnnkit.model.site import Site
 from bnnkit.posterior.base import Draw
 from bnnkit.priors.matern import times_blocks
-from bnnkit.runtime import vmap_fallback
+from bnnkit.runtime import vmap_fallback, without_cudnn
 
 _PIECE_NUMBERS = 2**23
 _OUTPUT_COPIES = 128  # Each output turns into draws.
@@ -91,11 +91,11 @@ class CentredNet:
         return {name: self.weights[name].detach().requires_grad_() for name in sites}
 
     def _differentiable_recurrence(self) -> AbstractContextManager[Any]:
-        # cuDNN differentiates recurrent layers only in training mode.
-        if self.bnn.device.type == "cuda" and any(
+        # cuDNN's recurrent layers have neither forward nor batched derivatives.
+        if self.bnn.device.type != "cpu" and any(
             isinstance(layer, nn.RNNBase) for layer in self.bnn.net.modules()
         ):
-            return torch.backends.cudnn.flags(enabled=False)
+            return without_cudnn()
         return nullcontext()
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from bnnkit.checks import check_choice, check_count, check_fraction, check_posit
 from bnnkit.data.batches import Augment
 from bnnkit.files import PathLike
 from bnnkit.gradients.joint import JointGradient
+from bnnkit.gradients.native.backend import outruns_gpu
 from bnnkit.mcmc import choice, defaults
 from bnnkit.mcmc.chains import Chains
 from bnnkit.mcmc.linear.defaults import applicable, linear_schedule, on_any_scale
@@ -90,9 +92,10 @@ def sgmcmc(
         batch_size: The most rows in a batch. None: all. "auto": a DataLoader's own; all, for a
             small problem or with `metropolis`; else 128.
         augment: A function of (x, generator) that runs on each batch.
-        device: None is a GPU if there is one.
+        device: None is a GPU if there is one, unless the CPU is faster, as for a small dense net.
         compile: "auto" compiles if the run will repay it. False runs the plain loop over chains.
         precision: "bf16" runs the net in bfloat16. Weights, noise and likelihood stay in float32.
+            "fp32" follows torch's settings, by which a recent GPU takes convolutions in TF32.
         checkpoint: A file that is kept up to date. The same call goes on from it, and one with
             more cycles extends the run.
 
@@ -127,7 +130,8 @@ def sgmcmc(
         batching["all_rows_if_dense"] = defaults.most_isokinetic_rows(bnn)
     shared = Options(batch_size, augment, seed, device, compile, precision, checkpoint, progress)
     bnn = on_any_scale(with_names_of(bnn, init), lr, mass)
-    with drive("sgmcmc", bnn, data, shared, "sample", **batching) as driver:
+    suits_cpu = partial(outruns_gpu, chains)
+    with drive("sgmcmc", bnn, data, shared, "sample", suits_cpu, **batching) as driver:
         kind = choice.chosen(sampler, driver.run, until, driver.checkpoint.sampler)
         is_given["sampler"] = is_given["sampler"] or (until and kind is Isokinetic)
         linear = applicable(driver, data, shared, lr, mass) if kind is Langevin else None

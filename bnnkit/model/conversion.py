@@ -17,8 +17,10 @@ from bnnkit.data.inputs import (
     named_inputs,
     slice_rows,
 )
+from bnnkit.model.indices import checked_indices
 
 _TRIAL_ROWS = 3
+_MOST_COLUMNS = 32
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ def _find_dtypes(
         for features in itertools.combinations(discrete, count):
             conversion = Conversion(device, dtype, features)
             try:
-                with torch.no_grad():
+                with torch.no_grad(), checked_indices(device):
                     outputs = run(map_inputs(Tensor.clone, conversion(trial)))
                     if isinstance(trial, Tensor) and trial.ndim == 1:
                         # A square layer takes a vector for one row, and its outputs look like rows.
@@ -110,7 +112,12 @@ def _trial_rows(x: Inputs) -> Inputs:
     rows = list(range(min(_TRIAL_ROWS, count_rows(x))))
     for tensor in named_inputs(x).values():
         if not tensor.is_floating_point() and tensor.dtype != torch.bool and tensor.numel():
-            rows += [int(at) // tensor[0].numel() for at in (tensor.argmin(), tensor.argmax())]
+            width = tensor[0].numel()
+            if width <= _MOST_COLUMNS:  # Each column of a table may have an embedding of its own.
+                columns = tensor.reshape(-1, width)
+                rows += torch.cat([columns.argmin(0), columns.argmax(0)]).tolist()
+            else:
+                rows += [int(at) // width for at in (tensor.argmin(), tensor.argmax())]
     return map_inputs(lambda tensor: torch.stack([tensor[row] for row in sorted(set(rows))]), x)
 
 

@@ -21,6 +21,7 @@ from bnnkit.model.network import Network
 from bnnkit.model.scales import scale_sites
 from bnnkit.model.site import Site
 from bnnkit.priors import Prior
+from bnnkit.runtime import on_usable_device
 from bnnkit.torch_internals import (
     pre_hooks_of,
 )
@@ -56,7 +57,7 @@ def lift(
             f"likelihood must be one such as bk.likelihoods.Categorical(), got {likelihood!r}."
         )
     rules = prior if isinstance(prior, Mapping) else {"*": prior}
-    module = copy_of(net)
+    module = on_usable_device(copy_of(net))
     sites = {name: site_of(module, name, given) for name, given in _assign(module, rules).items()}
     _warn_of_lost_ties(net, sites)
     for given in filter(None, rules.values()):

@@ -232,8 +232,8 @@ class Network:
         training = self._training[mode]
         for path, layer in layers.items() if training or module else ():
             object.__setattr__(layer, "training", path in training)
-        if mode in ("eval", "sample") and torch.is_grad_enabled():
-            for path in self._recurrent:  # cuDNN differentiates them only in training mode.
+        for path in self._recurrent:  # cuDNN differentiates them only in training mode.
+            if path not in training and torch.is_grad_enabled():
                 vars(layers[path]).update(training=True, dropout=0.0)
         for path in self._normalised:
             with unwatched():

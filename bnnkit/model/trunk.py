@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from bnnkit.data.inputs import Inputs, Nodes, count_rows, map_inputs, named_inputs, take_rows
 from bnnkit.model.bnn import BNN
+from bnnkit.model.indices import checked_indices
 from bnnkit.model.instances import Layers
 from bnnkit.model.network import Mode, Weights
 from bnnkit.model.watcher import Call, Watcher, tensors_in
@@ -270,8 +271,9 @@ def _keeps_rows_apart(cut: Cut, few: Inputs, first: Tape) -> bool:
             if tensor.is_floating_point():
                 tensor[1] = change(tensor[1])
         try:
-            features = cut.features(pair)
-        except (ValueError, RuntimeError, AssertionError):  # The net checks its inputs.
+            with checked_indices(cut.whole.device):
+                features = cut.features(pair)
+        except (ValueError, RuntimeError, IndexError, AssertionError):  # The net checks its inputs.
             features = cut.features(take_rows(few, (row, row)))
         found = [tensor[0] for tensor in tensors_in(features)]
         if not (found and _agree(cut, found, [tensor[row] for tensor in expected])):

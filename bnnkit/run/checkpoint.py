@@ -50,7 +50,7 @@ class RunRecord:
 class Checkpoint:
     """The driver calls `begin`, `track`, `resume`, `offer` and `finish`, in that order.
 
-    Without a path it does nothing. `seed`, `sampler` and `schedule` are those of a stored run.
+    Without a path it does nothing. `seed`, `sampler`, `device` and `schedule` are a stored run's.
     """
 
     def __init__(self, path: PathLike | None, method: str) -> None:
@@ -63,6 +63,7 @@ class Checkpoint:
             self._refuse([f"bk.{self._stored.method} wrote it, not bk.{method}"])
         self.seed: int | None = self._stored.options.get("seed")
         self.sampler: str | None = self._stored.options.get("sampler")
+        self.device: str | None = self._stored.options.get("device")
         self.schedule = from_record(self._stored.schedule)
         self._durations: deque[float] = deque(maxlen=3)  # One stalled write must not count.
         self._has_moved = False

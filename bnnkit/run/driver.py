@@ -3,12 +3,12 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from bnnkit.checks import check_count
 from bnnkit.errors import DivergenceError
@@ -19,26 +19,61 @@ from bnnkit.run.checkpoint import Checkpoint
 from bnnkit.run.context import Options, Run, start_run
 from bnnkit.run.progress import Progress, announce_if_large, progress_bar
 from bnnkit.run.trunk import past_trunk
+from bnnkit.runtime import choose_device, choose_seed
 from bnnkit.schedules import Cyclical, Schedule, with_cycles
 
 Result = TypeVar("Result", bound=Any)  # a Posterior, which is of a higher layer
 
+_SMALL_WEIGHTS = 50_000
+
 
 @contextmanager
 def drive(
-    method: str, bnn: BNN, data: Any, options: Options, mode: Mode = "sample", **batching: int
+    method: str,
+    bnn: BNN,
+    data: Any,
+    options: Options,
+    mode: Mode = "sample",
+    suits_cpu: Callable[[Run, Mode], bool] | None = None,
+    **batching: int,
 ) -> Iterator["Driver"]:
-    """Start a run. A method then calls `schedule`, `begin`, `track` and `complete`."""
+    """Start a run. A method then calls `schedule`, `begin`, `track` and `complete`.
+
+    Args:
+        suits_cpu: Whether the run of a small dense net is faster than it would be on a GPU.
+    """
     began, checkpoint = time.monotonic(), Checkpoint(options.checkpoint, method)
     options = replace(options, seed=checkpoint.seed if options.seed is None else options.seed)
     check_bnn(bnn)
     if options.progress:
         announce_if_large(method, sum(tensor.numel() for tensor in bnn.net.parameters()))
-    with start_run(bnn, data, **vars(options), **batching) as whole:
+    if options.device is None and checkpoint.device == "cpu":
+        options = replace(options, device="cpu")
+    is_open = options.device is None and checkpoint.device is None
+    with ExitStack() as stack:
+        whole = None
+        if suits_cpu is not None and is_open and _may_suit_cpu(bnn):
+            options = replace(options, seed=choose_seed(options.seed))
+            on_cpu = vars(options) | {"device": "cpu"}
+            whole = stack.enter_context(start_run(bnn, data, **on_cpu, **batching))
+            if not suits_cpu(whole, mode):
+                whole = None
+                stack.close()
+        if whole is None:
+            whole = stack.enter_context(start_run(bnn, data, **vars(options), **batching))
         whole.batches.check_size()
         states = chain_states(whole.bnn, next(whole.batches.in_order()).x, mode)
         whole = replace(whole, chain_states=states)
         yield Driver(whole, checkpoint, mode, options.progress, began)
+
+
+def _may_suit_cpu(bnn: BNN) -> bool:
+    """Whether a small net of dense layers is about to leave the CPU for a GPU."""
+    holders = (layer for layer in bnn.net.modules() if any(True for _ in layer.parameters(False)))
+    is_dense = all(isinstance(layer, nn.Linear) for layer in holders)
+    is_small = sum(tensor.numel() for tensor in bnn.net.parameters()) <= _SMALL_WEIGHTS
+    is_leaving = bnn.device.type == "cpu" and choose_device(None, bnn.device).type != "cpu"
+    return is_dense and is_small and is_leaving
 
 
 class Driver:

@@ -12,10 +12,11 @@ from bnnkit.data.inputs import Inputs, map_inputs
 from bnnkit.data.magnitudes import Magnitude
 from bnnkit.files import nest, unnest
 from bnnkit.model.bnn import BNN, Schema
+from bnnkit.model.indices import checked_indices
 from bnnkit.model.instances import copy_of
 from bnnkit.model.lifting import assemble, site_of
 from bnnkit.model.site import Site
-from bnnkit.runtime import seeded
+from bnnkit.runtime import on_usable_device, seeded
 from bnnkit.storage.identity import OTHER_OUTPUTS, agree, leaf_layers
 
 _WIDE = 16.0  # times the made-up rows
@@ -137,7 +138,7 @@ def _layers_of(net: nn.Module) -> dict[str, str]:
 
 def _holding(net: nn.Module, stored: dict[str, Tensor], layers: dict[str, str]) -> nn.Module:
     """A copy of `net` with the stored tensors, in their dtypes and on its own device."""
-    module = copy_of(net)
+    module = on_usable_device(copy_of(net))
     own = tensors_of(module)
     differences = [f"the net lacks {name}" for name in stored if name not in own]
     differences += [f"the file lacks {name}" for name in own if name not in stored]
@@ -226,7 +227,7 @@ def _example_of_likelihood(bnn: BNN, outputs: Tensor, y: Tensor | None = None) -
     """Made-up targets and their densities, which tell apart likelihoods that have one name."""
     outputs, sites = outputs.to(bnn.device), bnn.likelihood_values(bnn.net_weights())
     try:
-        with torch.no_grad(), seeded(0, bnn.device):
+        with torch.no_grad(), seeded(0, bnn.device), checked_indices(bnn.device):
             if y is None:
                 y = bnn.likelihood.law(outputs, *sites).sample((_TARGETS,))
             y = y.to(bnn.device, bnn.dtype)

@@ -208,7 +208,7 @@ def test_a_cell_that_kills_every_worker_is_named_once_the_rest_are_stored(
 
 def test_workers_of_a_machine_take_different_gpus(tmp_path, monkeypatch):
     seats = [worker.claim_number(tmp_path) for _ in range(3)]
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(worker, "count_gpus", lambda: 2)
     monkeypatch.setattr(torch.cuda, "device", lambda index: f"cuda:{index}")
     chosen = []
     for seat in seats:

@@ -25,11 +25,23 @@ class BuildError(DeclinedError):
 
 
 def library() -> ctypes.CDLL:
-    compiler = os.environ.get("CXX") or "c++"
+    compiler = _compiler()
     try:
         return _library(compiler)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         raise BuildError(f'the C++ compiler "{compiler}" is missing or failed') from error
+
+
+def has_compiler() -> bool:
+    """Whether there seems to be one, without the wait for a build."""
+    try:
+        return shutil.which(_words(_compiler())[0]) is not None
+    except (ValueError, IndexError):
+        return False
+
+
+def _compiler() -> str:
+    return os.environ.get("CXX") or "c++"
 
 
 @functools.cache
