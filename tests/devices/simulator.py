@@ -1,47 +1,69 @@
 """A stand-in for a GPU, which computes on the CPU and keeps CUDA's rules about devices.
 
 Its tensors are meta tensors, and each of their storages carries a CPU twin with the values. Like
-CUDA, it refuses to mix devices, to use a generator of the other device, and `.numpy()`. It lists
-the operations for which the host would have to wait.
+CUDA, it refuses to mix devices, to use a generator of the other device, `.numpy()`, and to
+differentiate a recurrent layer in eval mode. An index out of range ends all use of it. It lists
+the operations for which the host would have to wait, and it is the GPU that a method finds.
 """
 
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.node import map_aggregate
 
+from tests.devices.simulated_graphs import simulated_graphs
 from tests.devices.spies import Spy, tensors_in
 
 DEVICE, CPU = torch.device("meta"), torch.device("cpu")
 
 _COPIES = {"copy_", "_to_copy"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_LOOKUPS = ("index", "embedding", "gather", "scatter", "take", "nll_loss")
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CpuGenerator, _cpu_tensor = torch.Generator, torch.tensor
 
 
 @contextmanager
-def simulated_device():
-    """Yields the list of waits, which grows as the block runs."""
-    operations = _Operations()
+def simulated_device(has_float64=True):
+    """Yields the list of waits, which grows as the block runs. Apple's MPS lacks float64."""
+    operations = _Operations(has_float64)
     with (
-        mock.patch.object(torch, "Generator", _generator_class(operations.generators)),
-        mock.patch.object(torch, "tensor", _with_values(torch.tensor, operations.waits)),
-        mock.patch.object(torch, "as_tensor", _with_values(torch.as_tensor, operations.waits)),
-        mock.patch.object(Tensor, "new_tensor", _with_values(Tensor.new_tensor, operations.waits)),
+        mock.patch.object(torch, "Generator", _generator_class(operations)),
+        mock.patch.object(torch, "tensor", _with_values(torch.tensor, operations.wait)),
+        mock.patch.object(torch, "as_tensor", _with_values(torch.as_tensor, operations.wait)),
+        mock.patch.object(Tensor, "new_tensor", _with_values(Tensor.new_tensor, operations.wait)),
         # As on a move to CUDA, tied parameters stay one object.
         mock.patch.object(torch.__future__, "_swap_module_params_on_conversion", True),
+        mock.patch("bnnkit.runtime.gpu", return_value=DEVICE if has_float64 else None),
+        nn.modules.module.register_module_forward_hook(_as_cudnn),
+        simulated_graphs(operations),
         operations,
     ):
         yield operations.waits
 
 
-def _generator_class(on_device):
+def _as_cudnn(layer, args, result):
+    def refuse(gradient):
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    if isinstance(layer, nn.RNNBase) and torch.backends.cudnn.enabled and not layer.training:
+        for tensor in tensors_in(result):
+            if tensor.is_meta and tensor.requires_grad:
+                tensor.register_hook(refuse)
+
+
+def _generator_class(operations):
+    on_device = operations.generators
+
     class DeviceGenerator(_CpuGenerator):
         device = DEVICE
+
+        def graphsafe_set_state(self, other):
+            operations.stuck.discard(self._cdata)
+            self.set_state(other.get_state())
 
     class Generator(_CpuGenerator):
         def __new__(cls, device=CPU):
@@ -54,7 +76,7 @@ def _generator_class(on_device):
     return Generator
 
 
-def _with_values(make, waits):
+def _with_values(make, wait):
     """torch drops the values of a meta tensor that is made from Python's or NumPy's numbers."""
 
     def patched(*args, **kwargs):
@@ -62,16 +84,39 @@ def _with_values(make, waits):
         if result.is_meta and not isinstance(args[-1], Tensor):
             values = _cpu_tensor(args[-1], dtype=result.dtype).contiguous()
             result.untyped_storage().twin = values.untyped_storage()
-            waits.append(make.__name__)
+            wait(make.__name__)
         return result
 
     return patched
 
 
 class _Operations(Spy):
-    def __init__(self):
+    def __init__(self, has_float64):
         super().__init__()
         self.waits, self.generators = [], {}
+        self.graph = None  # while one is being captured
+        self.stuck = set()  # the generators of a capture that failed
+        self._has_float64, self._has_asserted = has_float64, False
+
+    def wait(self, name):
+        if self.graph is not None:
+            self.graph.invalidate()
+        self.waits.append(name)
+
+    def _compute(self, func, name, args, kwargs):
+        generator = kwargs.get("generator")
+        if generator is not None and generator._cdata in self.stuck:
+            raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
+        try:
+            if not self._has_asserted:
+                run = func if self.graph is None else self.graph.recording(func)
+                return run(*args, **kwargs)
+        except (IndexError, RuntimeError) as error:
+            is_outside = "out of" in str(error) or "valid range" in str(error)
+            if not (is_outside and any(word in name for word in _LOOKUPS)):
+                raise
+        self._has_asserted = True
+        raise RuntimeError("CUDA error: device-side assert triggered")
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
@@ -84,13 +129,20 @@ class _Operations(Spy):
             raise RuntimeError(f"{name} on {target} got a generator of the other device")
         if (target == CPU and not reads_device) or func.is_view:
             return func(*args, **kwargs)
-        if _makes_host_wait(func, name, given, target):
-            self.waits.append(name)
+        dtypes = {kwargs.get("dtype"), *(t.dtype for t in given if "dtype" not in kwargs)}
+        if target == DEVICE and torch.float64 in dtypes and not self._has_float64:
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+        is_queued = name == "copy_" and args[0].is_meta and args[2:] == (True,)  # non_blocking
+        if _makes_host_wait(func, name, given, target) and (
+            not is_queued or self.graph is not None
+        ):
+            self.wait(name)
         if get_proxy_mode() is not None:  # A trace needs only shapes.
             return func(*args, **kwargs)
         twins = {id(t): _twin(t) for t in given}
         args, kwargs = map_aggregate((args, kwargs), lambda value: twins.get(id(value), value))
-        result = func(*args, **dict(kwargs) | ({"device": CPU} if "device" in kwargs else {}))
+        kwargs = dict(kwargs) | ({"device": CPU} if "device" in kwargs else {})
+        result = self._compute(func, name, args, kwargs)
         originals = {id(twins[id(t)]): t for t in given}
 
         def back(twin):

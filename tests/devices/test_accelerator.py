@@ -85,7 +85,7 @@ def test_arrays_are_moved_to_the_device_once(device, waits):
 
 
 def waits_in_steps(fit, bnn, data, waits, augment=lambda x, generator: x, **options):
-    """The waits in the seventh to ninth batch of a long run, when its set-up is over."""
+    """The waits in three batches of a long run, once its set-up and its graph's check are over."""
     counts = []
 
     class EnoughError(Exception):
@@ -93,13 +93,13 @@ def waits_in_steps(fit, bnn, data, waits, augment=lambda x, generator: x, **opti
 
     def note(x, generator):
         counts.append(waits())
-        if len(counts) == 10:
+        if len(counts) == 13:
             raise EnoughError
         return augment(x, generator)
 
     with pytest.raises(EnoughError):
         fit(bnn, data, epochs=200, batch_size=len(data[1]) // 8, augment=note, **options)
-    return [later - earlier for earlier, later in itertools.pairwise(counts[6:])]
+    return [later - earlier for earlier, later in itertools.pairwise(counts[9:])]
 
 
 @pytest.mark.parametrize("method", STEPPING)
