@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import bnnkit as bk
@@ -16,6 +17,7 @@ from timing.stepping import summary
 from timing.turns import Result, Turns
 
 _BATCHES_BEFORE_STEPS = 3  # that bk.sgmcmc reads to check the start
+_EPOCHS_TO_CAPTURE = 10  # by when a GPU has its graphs
 
 
 def time_sgmcmc(problem: Problem, turns: Turns, **options: Any) -> Result:
@@ -119,18 +121,19 @@ def _path(result: bk.Posterior) -> str:
 
 
 def _slope(run: Callable[[int], bk.Posterior], problem: Problem, turns: Turns) -> Result:
-    """The cost of the steps that a long call takes beyond those of a call of one epoch."""
+    """The cost of the steps that a long call takes beyond those of a short one."""
     paths = set()
+    short = 1 if problem.device == "cpu" else _EPOCHS_TO_CAPTURE
 
     def call(epochs: int) -> float:
         return turns.time(lambda: paths.add(_path(run(epochs))))
 
     def cost_of(extra: int) -> float:
-        return call(1 + extra) - call(1)
+        return call(short + extra) - call(short)
 
-    first = call(1)
+    first = call(short)
     extra, wanted = 1, 2 * turns.effort.seconds  # A difference is noisier than a plain time.
-    wanted *= len(os.sched_getaffinity(0)) ** 2  # and noisier still where threads share the work
+    wanted *= torch.get_num_threads() ** 2  # and noisier still where threads share the work
     while (cost := cost_of(extra)) < wanted / 4 or (cost := min(cost, cost_of(extra))) < wanted / 4:
         extra *= 4  # A cost is taken twice, so that one hiccup cannot end the search.
     extra = math.ceil(extra * wanted / cost)
@@ -140,5 +143,5 @@ def _slope(run: Callable[[int], bk.Posterior], problem: Problem, turns: Turns) -
         raise ValueError("A long call was quicker than a short one. The machine is not quiet.")
     if len(paths) > 1:
         raise ValueError(f"The short and the long call took different paths: {sorted(paths)}.")
-    start_up = max(0.0, first - work * statistics.median(seconds))
+    start_up = max(0.0, first - short * work * statistics.median(seconds))
     return summary(seconds) | {"start_up": start_up, "path": paths.pop()}
