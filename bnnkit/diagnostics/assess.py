@@ -89,7 +89,8 @@ def assess(
     failure = _non_finite(global_values | records)
     if failure is not None:
         return failure
-    mixing = measure_mixing(probe_quantities(posterior, prediction, global_values), with_ess)
+    scalars = global_values | _lengthscales(posterior)
+    mixing = measure_mixing(probe_quantities(posterior, prediction, scalars), with_ess)
     temperatures = _temperatures(posterior, readings)
     further = [
         *_caveats(posterior, temperatures),
@@ -106,6 +107,12 @@ def _globals(samples: Samples, data: object) -> dict[str, Tensor]:
         return {name: samples.stats[name] for name in GLOBALS}
     log_likelihood, log_prior = samples.log_likelihood(data), samples.log_prior()
     return dict(zip(GLOBALS, (log_likelihood, log_prior, -log_likelihood - log_prior), strict=True))
+
+
+def _lengthscales(samples: Samples) -> dict[str, Tensor]:
+    """The report gives their intervals, and the outputs can mix long before they do."""
+    sites = (site.lengthscale for site in samples.bnn.net_sites.values())
+    return {site.name: samples.weights[site.name] for site in sites if site is not None}
 
 
 def _temperatures(samples: Samples, readings: Mapping[str, Tensor]) -> Temperatures | None:

@@ -214,6 +214,21 @@ def test_a_run_resumes_is_stored_and_is_reported(tmp_path):
     assert '"lengthscales"' in (tmp_path / "report.json").read_text()
 
 
+def test_chains_that_disagree_only_on_the_lengthscale_have_not_converged():
+    bnn, data, *_ = linear_problem(1.0)
+    weights = {name: site.sample((4, 100)) for name, site in bnn.sites.items()}
+    totals = {name: torch.randn(4, 100) for name in ("log_likelihood", "log_prior", "potential")}
+
+    def diagnosed():
+        return bk.diagnose(bk.Samples.of_run(bnn, weights, "SG-MCMC", {}, stats=totals), data)
+
+    assert diagnosed().verdict == "converged"
+    weights[U][0] += 4
+    report = diagnosed()
+    assert report.verdict == "not converged"
+    assert U in report.reasons[0]
+
+
 def test_a_method_that_seeks_a_mode_uses_one_pixel(tmp_path):
     bnn, data, *_ = linear_problem(1.0)
     with pytest.warns(UserWarning, match="cannot infer a lengthscale, so it uses lengthscale=1"):
