@@ -22,6 +22,7 @@ from bnnkit import (
 from bnnkit.baselines import SWAGCollector, mc_dropout, swag, train
 from bnnkit.errors import DivergenceError
 from bnnkit.evaluation import evaluate
+from bnnkit.leave_one_out import loo
 from bnnkit.loading import load
 from bnnkit.mcmc import sgmcmc
 from bnnkit.model import BNN, lift
@@ -63,6 +64,7 @@ __all__ = [
     "lift",
     "likelihoods",
     "load",
+    "loo",
     "mc_dropout",
     "metrics",
     "nets",

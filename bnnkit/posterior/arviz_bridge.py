@@ -11,6 +11,11 @@ from typing import Any
 
 import numpy as np
 
+ONLY_TOTAL = (
+    "These draws hold only the total log-likelihood, in sample_stats. Leave-one-out and WAIC need "
+    "that of each row: call bk.loo(samples, data), or pass the training data to to_arviz."
+)
+
 
 @functools.cache
 def import_arviz() -> Any:
@@ -30,22 +35,28 @@ def import_arviz() -> Any:
     return arviz
 
 
-def to_arviz(posterior: Mapping[str, np.ndarray], sample_stats: Mapping[str, np.ndarray]) -> Any:
-    """Arrays [chains, draws, ...] as InferenceData (ArviZ 0.23) or a DataTree (1.x)."""
+def to_arviz(
+    posterior: Mapping[str, np.ndarray], sample_stats: Mapping[str, np.ndarray], **others: Any
+) -> Any:
+    """Arrays [chains, draws, ...] and other groups, as InferenceData (0.23) or a DataTree (1.x)."""
     import xarray
 
     arviz = import_arviz()
     # Not `from_dict`: its signature differs between the lines, and it warns about
     # more chains than draws and about a statistic named "log_likelihood".
-    groups = {"posterior": to_dataset(posterior)}
+    groups = {"posterior": to_dataset(posterior)} if posterior else {}
     if sample_stats:
         groups["sample_stats"] = to_dataset(sample_stats)
+    groups |= others
+    has_only_total = "log_likelihood" in sample_stats and "log_likelihood" not in others
     if arviz.__version__.startswith("0."):
         from bnnkit.posterior.inference_data import InferenceData
 
-        kind = InferenceData if "log_likelihood" in sample_stats else arviz.InferenceData
+        kind = InferenceData if has_only_total else arviz.InferenceData
         return kind(**groups)
-    return xarray.DataTree.from_dict(groups)
+    from bnnkit.posterior.data_tree import DataTree
+
+    return (DataTree if has_only_total else xarray.DataTree).from_dict(groups)
 
 
 def to_dataset(arrays: Mapping[str, np.ndarray]) -> Any:
@@ -59,6 +70,19 @@ def to_dataset(arrays: Mapping[str, np.ndarray]) -> Any:
         }
     )
     return dataset.assign_coords({dim: np.arange(size) for dim, size in dataset.sizes.items()})
+
+
+def labelled(values: np.ndarray, dims: Mapping[str, Any]) -> Any:
+    """A group whose one variable is "y", with the coordinates of each dimension."""
+    import xarray
+
+    return xarray.Dataset({"y": (list(dims), values)}, dict(dims))
+
+
+def draws_of(values: np.ndarray, dims: Mapping[str, Any]) -> Any:
+    """As `labelled`, for values with [chains, draws] in front."""
+    chains, draws = map(np.arange, values.shape[:2])
+    return labelled(values, {"chain": chains, "draw": draws, **dims})
 
 
 @contextmanager

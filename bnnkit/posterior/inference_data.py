@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bnnkit.posterior.arviz_bridge import import_arviz
+from bnnkit.posterior.arviz_bridge import ONLY_TOTAL, import_arviz
 
 
 class InferenceData(import_arviz().InferenceData):  # type: ignore[misc]
@@ -13,8 +13,5 @@ class InferenceData(import_arviz().InferenceData):  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
         if name == "log_likelihood":
-            raise TypeError(
-                "These draws hold only the total log-likelihood, in sample_stats. Leave-one-out "
-                "and WAIC need that of each row: add it as the group log_likelihood."
-            )
+            raise TypeError(ONLY_TOTAL)
         raise AttributeError(f"InferenceData has no group or attribute {name!r}.")

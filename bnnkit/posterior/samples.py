@@ -15,8 +15,10 @@ from bnnkit.files import nest, unnest
 from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.posterior.arviz_bridge import to_arviz
 from bnnkit.posterior.base import Posterior
+from bnnkit.posterior.loo_conditions import why_approximate, why_not_the_posterior, why_other_rows
 from bnnkit.posterior.mass import Mass, matrix_of
 from bnnkit.posterior.over_draws import Draw, Lookup, Piece, over_draws
+from bnnkit.posterior.pointwise import predictive_groups
 from bnnkit.run.context import Run, start_run
 from bnnkit.run.trunk import past_trunk
 from bnnkit.schedules import Schedule, to_record
@@ -101,17 +103,32 @@ class Samples(Posterior):
         """
         return {name: w if group_by_chain else w.flatten(0, 1) for name, w in self.weights.items()}
 
-    def to_arviz(self) -> Any:
+    def to_arviz(self, data: Any = None, *, seed: int | None = None) -> Any:
         """The weights and `stats` in ArviZ's container.
 
         R̂ of single weights means little, as equivalent nets differ in all of them: use `diagnose`.
 
+        Args:
+            data: Adds "y" to the groups `log_likelihood` (of each row), `posterior_predictive` and
+                `observed_data`, in the units of y or as class indices. Masked targets are left
+                out: if rows are partly masked, the others lie along one dimension, "target". Each
+                draw and row needs 64 bytes of free memory, and 16 more per target.
+            seed: Of the replicated targets.
+
         Examples:
             >>> import arviz
             >>> arviz.summary(samples.to_arviz(), group="sample_stats", var_names=["potential"])
+            >>> samples.to_arviz((x, y)).posterior_predictive["y"].shape
         """
+        others: dict[str, Any] = {}
+        if data is not None:
+            found, others = predictive_groups(self, data, seed)
+            doubt = why_not_the_posterior(self) or why_other_rows(self, found)
+            if doubt := doubt or why_approximate(self):
+                warn(f"This result suits predictive checks, but not arviz.loo. {doubt}")
         groups = (self.weights, self.stats)
-        return to_arviz(*({name: t.numpy(force=True) for name, t in g.items()} for g in groups))
+        weights, stats = ({name: t.numpy(force=True) for name, t in g.items()} for g in groups)
+        return to_arviz(weights, stats, **others)
 
     def net(self, chain: int = 0, draw: int = -1) -> nn.Module:
         """One stored draw as a plain copy of the net, in eval mode.

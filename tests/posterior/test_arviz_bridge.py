@@ -24,7 +24,7 @@ def test_leave_one_out_never_takes_the_total_log_likelihood_for_a_row():
     values = np.random.default_rng(0).standard_normal((2, 50))
     data = to_arviz({"w": values}, {"log_likelihood": values})
     for each in (data, data.isel(draw=slice(10, None)), pickle.loads(pickle.dumps(data))):
-        with pytest.raises(TypeError, match=r"log.likelihood"):
+        with pytest.raises(TypeError, match=r"call bk\.loo"):
             import_arviz().loo(each)
 
 
