@@ -19,6 +19,8 @@ from bnnkit.gradients.declining import (
     first_path,
     unless_unsupported,
 )
+from bnnkit.gradients.native.build import noting_build_errors
+from bnnkit.gradients.native.winograd import use_winograd
 from bnnkit.gradients.objective import FlatObjective, Objective, leaves_of
 from bnnkit.gradients.paths import Chains, Loop, Path, Target, Task, Traced, is_sum_over_rows, split
 from bnnkit.gradients.traced.replay import Replay, Trace
@@ -35,6 +37,7 @@ _FEWEST_GRADIENTS = 12  # in a run. Tracing and checking a large net take about 
 _FREE_OPERATIONS = 200  # recorded in a blink
 _OPERATIONS_PER_GRADIENT = 2  # one more may be recorded for each half gradient in the run
 _MOST_OPERATIONS = 12_000
+_SECONDS_TO_BUILD = 1.0
 _TINY_CONVOLUTIONS = 5e-4  # seconds for a chain: below this, vmap's grouped convolutions win
 
 
@@ -177,16 +180,32 @@ class Gradient:
     def _by_chain(self, leaves: Sequence[Tensor], expected: list[Tensor], pieces: int) -> Traced:
         parts = split([leaf[0] for leaf in leaves], self._with_rows, pieces)
         traces = [self._trace(self._objective.one_chain, 0, part) for part in parts]
-        tasks = [
-            Task(chain, piece, trace, trace.bind(self._parameters.of(chain)))
-            for chain in range(self._chains)
-            for piece, trace in enumerate(traces)
-        ]
-        path = Traced(tasks, pieces, self._with_rows, self._objective.channels_last)
-        self._check(path, leaves, expected)
-        pays = traces[0].cost.suits_threads or traces[0].cost.work > traces[0].cost.shortest_task
-        is_shared = pays and min(self._workers(trace, len(tasks)) for trace in traces) > 1
-        return replace(path, workers=self._run.workers) if is_shared else path
+        cost, count = traces[0].cost, self._chains * pieces
+        pays = cost.suits_threads or cost.work > cost.shortest_task
+        is_shared = pays and min(self._workers(trace, count) for trace in traces) > 1
+
+        def checked(traces: list[Trace]) -> Traced:
+            tasks = [
+                Task(chain, piece, trace, trace.bind(self._parameters.of(chain)))
+                for chain in range(self._chains)
+                for piece, trace in enumerate(traces)
+            ]
+            path = Traced(tasks, pieces, self._with_rows, self._objective.channels_last)
+            self._check(path, leaves, expected)
+            return replace(path, workers=self._run.workers) if is_shared else path
+
+        def by_winograd() -> Traced:
+            if not (self._on_cpu and self._objective.channels_last):
+                raise DeclinedError("it takes images on the CPU, with the channels last")
+            if cost.suits_threads and not is_shared and self._run.threads > 1:
+                raise DeclinedError("torch's convolutions use the idle cores")
+            if 0 < self._gradients * pieces * cost.work < _SECONDS_TO_BUILD:
+                raise DeclinedError("the run is short")
+            with noting_build_errors(self._run.slow_path):
+                twins = {trace: trace.rewritten(use_winograd) for trace in dict.fromkeys(traces)}
+            return replace(checked([twins[trace] for trace in traces]), is_winograd=True)
+
+        return first_path(by_winograd, partial(checked, traces))
 
     def _workers(self, trace: Trace, count: int) -> int:
         """How many are worth waking for `count` replays."""

@@ -35,9 +35,9 @@ def test_only_another_source_or_compiler_is_built_again(builds, tmp_path, monkey
 
 
 def test_one_command_on_another_processor_has_another_key(builds, monkeypatch):
-    key = build._key(["c++"])
+    key = build._key(["c++"], "kernel.cpp")
     monkeypatch.setattr(build, "_run", lambda *command: b"#define __AVX2__ 1")
-    assert build._key(["c++"]) != key
+    assert build._key(["c++"], "kernel.cpp") != key
 
 
 def test_builds_at_the_same_time_leave_one_whole_file(builds, tmp_path):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bnnkit.gradients.declining import DeclinedError
-from bnnkit.gradients.native.build import BuildError, has_compiler
+from bnnkit.gradients.native.build import has_compiler, noting_build_errors
 from bnnkit.gradients.native.kernel import Kernel, knows_likelihood
 from bnnkit.gradients.native.recognition import Dense, dense_layers
 from bnnkit.model.network import Mode
@@ -54,7 +54,7 @@ def check_repays(run: Run, position: Tensor, steps: int) -> None:
 
 
 def built_kernel(run: Run, layers: list[Dense], position: Tensor) -> Kernel:
-    try:
+    with noting_build_errors([] if position.is_meta else run.slow_path):
         kernel = Kernel(
             run.bnn,
             layers,
@@ -62,9 +62,5 @@ def built_kernel(run: Run, layers: list[Dense], position: Tensor) -> Kernel:
             run.batches.rows.weighted,
             run.workers if run.threads > 1 else None,
         )
-    except BuildError as error:
-        if not position.is_meta:
-            run.slow_path.append(f"{error}. Install one, or set CXX to it")
-        raise
     run.keep_to_one_thread()  # torch's idle threads would spin on our cores
     return kernel

@@ -8,7 +8,8 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -24,10 +25,19 @@ class BuildError(DeclinedError):
     """There is no C++ compiler, or it failed."""
 
 
-def library() -> ctypes.CDLL:
+@contextmanager
+def noting_build_errors(notes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except BuildError as error:
+        notes.append(f"{error}. Install one, or set CXX to it")
+        raise
+
+
+def library(source: str = "kernel.cpp") -> ctypes.CDLL:
     compiler = _compiler()
     try:
-        return _library(compiler)
+        return _library(compiler, source)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         raise BuildError(f'the C++ compiler "{compiler}" is missing or failed') from error
 
@@ -45,16 +55,16 @@ def _compiler() -> str:
 
 
 @functools.cache
-def _library(compiler: str) -> ctypes.CDLL:
+def _library(compiler: str, source: str) -> ctypes.CDLL:
     command = [*_words(compiler), *_FLAGS.split()]
-    cached = user_cache_path("bnnkit") / "kernels" / f"{_key(command)}.so"
+    cached = user_cache_path("bnnkit") / "kernels" / f"{_key(command, source)}.so"
     with suppress(OSError):  # not built yet, or the cache is out of reach
         content = cached.read_bytes()
         if content == _with_checksum(content[:-32]):  # Loading a cut file would kill the process.
             return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory(prefix="bnnkit-", ignore_cleanup_errors=True) as folder:
         built = Path(folder, "kernel.so")
-        _run(*command, "-shared", str(_SOURCES / "kernel.cpp"), "-o", str(built))
+        _run(*command, "-shared", str(_SOURCES / source), "-o", str(built))
         with suppress(OSError, RuntimeError):  # The latter is a user with no home.
             write_atomically(cached, _with_checksum(built.read_bytes()))
         return ctypes.CDLL(str(built))
@@ -65,11 +75,11 @@ def _words(compiler: str) -> list[str]:
     return [compiler] if shutil.which(compiler) else shlex.split(compiler.replace("\\", "\\\\"))
 
 
-def _key(command: list[str]) -> str:
+def _key(command: list[str], source: str) -> str:
     """The predefined macros name the compiler's version and the processor's instructions."""
     macros = sorted(_run(*command, "-dM", "-E", "-x", "c++", "-").splitlines())
     sources = [path.read_bytes() for path in sorted(_SOURCES.rglob("*.[ch]pp"))]
-    return hashlib.sha256(repr((command, macros, sources)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((command, macros, sources, source)).encode()).hexdigest()[:32]
 
 
 def _with_checksum(content: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Turn a recording into a plain function that needs neither autograd nor vmap."""
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 
 from bnnkit.gradients.declining import UntraceableError
 from bnnkit.gradients.traced.recorder import draws_randomly, record
+from bnnkit.gradients.traced.rewrites import pool_before_relu, reuse_memory
 from bnnkit.torch_internals import name_of
 
 aten = torch.ops.aten
@@ -41,10 +43,20 @@ class Trace:
             raise UntraceableError("the net changes its own weights or buffers")
         _drop_copies(recording.graph, recording.overwritten)
         recording.graph.eliminate_dead_code()
+        pool_before_relu(recording.graph, recording.overwritten)
         self._once = self._hoistable(recording.graph, recording.overwritten)
+        reuse_memory(recording.graph, self._once)
         self._held = [n for n in self._once if any(user not in self._once for user in n.users)]
         self._held = [n for n in self._held if "geometry" in n.meta]
-        self._forward = _as_function(self._remainder(recording.graph, recording.arguments))
+        self._graph = self._remainder(recording.graph, recording.arguments)
+        self._forward = _as_function(self._graph)
+
+    def rewritten(self, rewrite: Callable[[fx.Graph], None]) -> "Trace":
+        """A twin that runs what `rewrite` makes of the operations."""
+        twin, graph = copy.copy(self), copy.deepcopy(self._graph)
+        rewrite(graph)
+        twin._graph, twin._forward = graph, _as_function(graph)
+        return twin
 
     def bind(self, buffers: Sequence[Tensor]) -> Replay:
         """A function of the inputs. Any number of threads may call it at once."""
