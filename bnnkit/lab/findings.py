@@ -21,7 +21,8 @@ class Finding(NamedTuple):
         return f"{self.title}. {self.detail}".strip()
 
 
-def about_priors(found: Comparisons, design: Design) -> Finding | None:
+def about_priors(found: Comparisons, design: Design, baseline: float) -> Finding | None:
+    """`baseline` is the lowest NLL of plain SGD, or NaN."""
     if len(design.priors) < 2:
         return None
     if (best := found.overall) is None:
@@ -30,6 +31,8 @@ def about_priors(found: Comparisons, design: Design) -> Finding | None:
         f"{_name(best.group)} has the lowest test NLL, {best.group.mean:.4g}. Its lead over "
         f"{_name(best.reference)} is {_lead(best)}"
     )
+    if baseline < best.group.mean:
+        lead += f" The SGD baseline scored lower than every prior, at {baseline:.4g}."
     if best.wins:
         return Finding(f"Best prior: {best.group.prior}", lead, True)
     if wins := [_name(test.group) for test in found.by_point if test.wins]:
@@ -115,8 +118,11 @@ def about_intervals(found: Comparisons, design: Design) -> str | None:
         f"The intervals between priors hold jointly with a chance of {1 - FALSE_CLAIM_RATE:.0%}"
         f"{', and so do those between temperatures' if found.cooling else ''}. They allow for "
         "other test rows, other training rows and other seeds, if the rows are independent draws "
-        "from one source. With more training rows, the differences themselves may change."
+        "from one source, but not for rare cases that the held-out rows lack. With more training "
+        "rows, the differences themselves may change."
     )
+    if any(test.note and not test.obstacle for test in tests):
+        text += " An estimate of what would decide a difference assumes that it keeps its size."
     if design.repeats == 1:
         text += (
             " With one repeat, the seed's share comes from leaving out each chain in turn, which "

@@ -99,7 +99,7 @@ def paired(first: Fits, second: Fits) -> tuple[float, Noise | None]:
         repeats=repeats,
         chain_df=seed[1],
         skewness=float((terms**3).sum() / (terms @ terms) ** 1.5) if test else 0.0,
-        rounding=_ROUNDING * float(np.abs(ours).mean(0) @ shares),
+        rounding=_ROUNDING * float(np.maximum(np.abs(ours), np.abs(theirs)).mean(0) @ shares),
     )
 
 

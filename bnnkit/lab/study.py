@@ -138,11 +138,12 @@ class Study:
         return [test for curve in self._found.cooling for test in curve]
 
     def _findings(self) -> dict[str, Finding | None]:
-        found = self._found
+        found, design, summary = self._found, self._design, self.summary
+        baseline = float(summary["nll"][design.is_baseline(summary)].min())
         return {
-            "priors": about_priors(found, self._design),
-            "cooling": about_cooling(found, self._design),
-            "convergence": about_convergence(self._table, self._design),
+            "priors": about_priors(found, design, baseline),
+            "cooling": about_cooling(found, design),
+            "convergence": about_convergence(self._table, design),
         }
 
     def _page(self) -> str:
@@ -194,6 +195,8 @@ class Study:
         shape = " × ".join(f"{name} ({len(labels)})" for name, labels in sizes.items())
         wrap = partial(textwrap.fill, width=100, initial_indent="- ", subsequent_indent="  ")
         warned = [f"Warning: {note}" for note in self._notes[:MOST_WARNINGS]]
+        if (more := len(self._notes) - MOST_WARNINGS) > 0:
+            warned.append(f"Further warnings on the study's page: {more:,}.")
         texts = [*self.findings, about_intervals(self._found, design), *warned]
         lines = [wrap(text, break_on_hyphens=False) for text in texts if text]
         return "\n".join([f"Study of {shape}", *lines])

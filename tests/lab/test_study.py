@@ -86,6 +86,13 @@ def test_cells_that_were_not_assessed_count_neither_as_failed_nor_as_passed(tmp_
     assert "0 of 2" not in (tmp_path / "study.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize(("nll", "is_said"), [(1e-3, True), (1e3, False), (np.nan, False)])
+def test_a_baseline_that_beats_every_prior_is_named(nll, is_said):
+    study = sweep(baseline=BASELINE)
+    study._table.loc[study._table["prior"] == "SGD", "nll"] = nll
+    assert ("SGD baseline scored lower than every prior, at" in study.findings[0]) == is_said
+
+
 def test_labelled_temperatures_say_why_there_is_no_claim():
     study = sweep(grid={"temperature": {"cold": 0.1, "Bayes": 1.0}}, repeats=2)
     assert re.match("No claim about a cold-posterior effect.*plain numbers", study.findings[1])
