@@ -62,6 +62,15 @@ def test_a_sweep_writes_its_page_and_table_and_a_rerun_only_reads(tmp_path, caps
     assert "No claim about the priors" in (tmp_path / "study.html").read_text()
 
 
+def test_a_sweep_cross_validates(tmp_path, capsys):
+    flags = ["--prior", "gaussian", "laplace", "--folds", "2", "--repeats", "2", "--method", "map"]
+    assert main(["sweep", *flags, "--epochs", "2", "--workers", "1", "--out", str(tmp_path)]) == 0
+    assert pd.read_csv(tmp_path / "study.csv")["fold"].tolist() == [0, 1] * 6
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "fold (2)" in printed
+    assert "(interval " in printed
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

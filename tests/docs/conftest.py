@@ -36,7 +36,7 @@ def _classification():
     collector = bk.SWAGCollector(bnn)
     for member in range(2):
         collector.add(trained.net(member))
-    priors = {"Gaussian": bk.priors.Gaussian()}
+    priors = {"Gaussian": bk.priors.Gaussian(), "Laplace": bk.priors.Laplace()}
     study = bk.sweep(net, train, test, priors=priors, method=bk.train, repeats=1, progress=False)
     return {
         "train": train,

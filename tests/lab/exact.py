@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 import bnnkit as bk
 from bnnkit.lab.held_out import HeldOut
@@ -54,7 +54,7 @@ class Problem:
     test: int = 100
     folds: int | None = None
     repeats: int = 2
-    chains: int = 0  # None: the exact predictive. Else each chain is stuck at one exact draw.
+    chains: int = 0  # 0: the exact predictive. Else each chain is stuck at one exact draw.
 
     def sds(self):
         blocks = np.arange(self.inputs) * self.priors // self.inputs
@@ -91,6 +91,28 @@ class Problem:
         return HeldOut(np.log(densities.mean(0)), None, list(-np.log(others).mean(1)), len(x))
 
 
+class Logistic(Problem):
+    """The same priors for a logistic regression, which predicts from its mode."""
+
+    def rows(self, random):
+        x, _ = super().rows(random)
+        return x, np.where(random.random(len(x)) < special.expit(self.weight * x.sum(1)), 1, -1)
+
+    def _fit(self, x, y, x_held, y_held, sd, random):
+        mode = np.zeros(self.inputs)
+        for _ in range(8):  # of Newton's method
+            miss = special.expit(-y * (x @ mode))
+            curvature = (x.T * miss * (1 - miss)) @ x + np.diag(sd**-2.0)
+            mode += np.linalg.solve(curvature, x.T @ (y * miss) - mode / sd**2)
+        return HeldOut(special.log_expit(y_held * (x_held @ mode)), None, [], len(x))
+
+
+# The training rows matter most under these two: with folds, and with a test set.
+TOO_NARROW = Problem(weight=1, narrow=0.01, wide=0.03)
+TOO_WIDE = Problem(weight=0, narrow=0.3, wide=3)
+PLANTED = Problem(planted=0.3, narrow=0.01, train=600, test=600)
+
+
 @dataclass(frozen=True)
 class RareErrors:
     """Two fixed classifiers that are wrong on the same rare rows, and tie in expected NLL.
@@ -103,13 +125,11 @@ class RareErrors:
     test: int = 100
 
     def study(self, random):
-        from scipy.optimize import brentq
-
         def nll(p):
             return -special.xlogy(self.share, p) - special.xlog1py(1 - self.share, -p)
 
         bold = self.share / 2
-        timid = brentq(lambda p: nll(p) - nll(bold), self.share, 0.999)
+        timid = optimize.brentq(lambda p: nll(p) - nll(bold), self.share, 0.999)
         wrong = random.random(self.test) < self.share
         fits = [
             HeldOut(np.log(np.where(wrong, p, 1 - p)), None, [], self.train) for p in (bold, timid)

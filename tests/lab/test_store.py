@@ -188,6 +188,35 @@ def test_a_cell_of_version_1_opens_and_is_written_the_same(tmp_path):
     assert {key: written[key] for key in record} == record | {"format_version": 2}
 
 
+def test_a_cell_with_its_rows_opens_and_is_written_the_same(tmp_path):
+    (path,) = FIXTURE.with_name("version_2").iterdir()
+    record = json.loads(path.read_text())
+    outcome = CellStore(path.parent).read(path.stem)
+    rows = outcome.held_out
+    assert rows.weights.tolist() == [1, 2, 3, 1, 2]
+    assert -np.average(rows.log_density, weights=rows.weights) == pytest.approx(
+        outcome.metrics["nll"]
+    )
+    CellStore(tmp_path).write(record["identity"], record["labels"], outcome)
+    unsigned = {"release": "", "checksum": ""}
+    assert json.loads((tmp_path / path.name).read_text()) | unsigned == record | unsigned
+
+
+def test_cells_of_version_1_are_served_but_support_no_claim(tmp_path, ran):
+    before = sweep(repeats=2, out=tmp_path)
+    for path in (tmp_path / "cells").iterdir():
+        record = json.loads(path.read_text()) | {"format_version": 1}
+        del record["held_out"], record["release"], record["checksum"]
+        path.write_text(json.dumps(record))
+    after = sweep(repeats=2, out=tmp_path)
+    assert len(ran) == 4
+    (old,), (new,) = (study.differences.itertuples() for study in (after, before))
+    assert old.difference == pytest.approx(new.difference, abs=1e-6)
+    assert (math.isnan(old.low), math.isnan(new.low)) == (True, False)
+    assert after.findings[0].startswith("No claim about the priors")
+    assert "earlier bnnkit" in after.findings[0]
+
+
 @pytest.mark.filterwarnings("ignore:.*looks untrained")
 @pytest.mark.skipif(not torch.__version__.startswith("2.13.0"), reason="keys name torch's release")
 @pytest.mark.parametrize("folder", sorted(Path(sweeps.__file__).parent.glob("version_*/sweep")))
