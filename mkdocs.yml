@@ -64,6 +64,7 @@ nav:
       - docs/sampling.md
       - docs/approximations.md
       - docs/diagnostics.md
+      - docs/sweeps.md
       - docs/checkpoints.md
       - docs/file-format.md
       - docs/quality.md

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 PAGES = [ROOT / "CONTRIBUTING.md", *MANUAL]  # test_readme.py runs the README at full size.
 BLOCK = re.compile(r"(?:<!-- example: (.*?) -->\n)?```python\n(.*?)```", re.DOTALL)
-NOT_RUN = {"experiments.md": 1, "gpu.md": 1, "methods.md": 1}  # a cluster, a GPU, a download
+NOT_RUN = {"sweeps.md": 1, "gpu.md": 1, "methods.md": 1}  # a cluster, a GPU, a download
 
 
 def name(page):
