@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_map_only
 
 from tests.devices.simulated_graphs import simulated_graphs
 from tests.devices.spies import Spy, tensors_in
@@ -24,6 +25,7 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _LOOKUPS = ("index", "embedding", "gather", "scatter", "take", "nll_loss")
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CpuGenerator, _cpu_tensor = torch.Generator, torch.tensor
+_torchs_assert_close = torch.testing.assert_close
 
 
 @contextmanager
@@ -35,6 +37,7 @@ def simulated_device(has_float64=True):
         mock.patch.object(torch, "tensor", _with_values(torch.tensor, operations.wait)),
         mock.patch.object(torch, "as_tensor", _with_values(torch.as_tensor, operations.wait)),
         mock.patch.object(Tensor, "new_tensor", _with_values(Tensor.new_tensor, operations.wait)),
+        mock.patch.object(torch.testing, "assert_close", _assert_close),
         # As on a move to CUDA, tied parameters stay one object.
         mock.patch.object(torch.__future__, "_swap_module_params_on_conversion", True),
         mock.patch("bnnkit.runtime.gpu", return_value=DEVICE if has_float64 else None),
@@ -43,6 +46,12 @@ def simulated_device(has_float64=True):
         operations,
     ):
         yield operations.waits
+
+
+def _assert_close(actual, expected, **options):
+    """torch compares all but the values of meta tensors, and so passes any."""
+    _torchs_assert_close(actual, expected, **options)
+    _torchs_assert_close(*tree_map_only(Tensor, Tensor.cpu, (actual, expected)), **options)
 
 
 def _as_cudnn(layer, args, result):

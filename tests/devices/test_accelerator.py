@@ -46,6 +46,8 @@ def test_faults_are_noticed(device, waits):
         torch.randn(2, device=device, generator=torch.Generator())
     with pytest.raises(TypeError, match="numpy"):
         ones.numpy()
+    with pytest.raises(AssertionError, match="not close"):
+        torch.testing.assert_close((ones,), (2 * ones,))
     for waiting in (ones.sum().item, ones.tolist, ones.nonzero, lambda: ones.new_tensor([2.0])):
         before = waits()
         waiting()
