@@ -214,7 +214,7 @@ def forget_workers(loader: Any) -> None:
 
 
 class _Container(NamedTuple):
-    kind: type
+    kind: Any
     context: Any
     parts: tuple["_Container | None", ...]
 
@@ -248,9 +248,10 @@ class _PlainTrees:
         kind, parts = structure.kind, [self.tree_unflatten(leaves, s) for s in structure.parts]
         if kind in self._kinds:
             return self._kinds[kind][1](parts, structure.context)
-        if issubclass(kind, dict):
-            return kind(zip(structure.context, parts, strict=True))
-        return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+        if hasattr(structure.kind, "_fields"):
+            return kind(*parts)
+        is_dict = issubclass(kind, dict)
+        return kind(zip(structure.context, parts, strict=True) if is_dict else parts)
 
     def tree_leaves(self, nest: Any) -> list[Any]:
         return self.tree_flatten(nest)[0]

@@ -30,6 +30,7 @@ class Optimiser(Protocol):
 
     def prepare(self) -> None:
         """Before each step: whatever Python must decide, since a graph may replay `step`."""
+        return
 
     def step(self, gradient: Tensor, lr: Coefficient) -> None: ...
 

@@ -167,8 +167,7 @@ class Graphs:
         randomness.restored()
         values = steps()
         if all(tensor.isfinite().all() for tensor in (values, *tensors)):  # or else another time
-            triples = [(replayed, values, 0.0), *zip(found, tensors, before, strict=True)]
-            if all(self._agree(*triple) for triple in triples):
+            if self._agree(replayed, values, 0.0) and all(map(self._agree, found, tensors, before)):
                 block.is_checked = self._gradient.is_captured = True
             else:
                 self._give_up("its graph disagrees with plain steps")

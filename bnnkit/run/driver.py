@@ -54,7 +54,7 @@ def drive(
         whole = None
         if suits_cpu is not None and is_open and _may_suit_cpu(bnn):
             options = replace(options, seed=choose_seed(options.seed))
-            on_cpu = vars(options) | {"device": "cpu"}
+            on_cpu = vars(replace(options, device="cpu"))
             whole = stack.enter_context(start_run(bnn, data, **on_cpu, **batching))
             if not suits_cpu(whole, mode):
                 whole = None
