@@ -54,10 +54,10 @@ def linear_problem(noise):
     return bnn, (x[:, None], y), (x.T @ x).numpy() / noise**2, (x.T @ y).numpy() / noise**2
 
 
-def assert_follows(draws, log_p, most_error):
+def assert_follows(draws, log_p, most_error, grid=GRID):
     p = np.exp(log_p - log_p.max()) / np.exp(log_p - log_p.max()).sum()
-    mean, sd = p @ GRID, math.sqrt(p @ (GRID - p @ GRID) ** 2)
-    z, kurtosis = (draws - mean) / sd, p @ ((GRID - mean) / sd) ** 4
+    mean, sd = p @ grid, math.sqrt(p @ (grid - p @ grid) ** 2)
+    z, kurtosis = (draws - mean) / sd, p @ ((grid - mean) / sd) ** 4
     assert_mean_is(z, 0.0, 1.0, most_error)
     assert_mean_is(z**2, 1.0, math.sqrt(kurtosis - 1), most_error * math.sqrt(kurtosis))
     return p
@@ -167,6 +167,23 @@ def test_the_samplers_match_the_evidence(sampler, noise, temperature):
     p = assert_follows(samples.weights[U], log_p, most_error=0.5)
     w = samples.weights["0.weight"]
     assert_mean_is(w, np.tensordot(p, means, 1).T, w.std((0, 1)).numpy(), most_error=0.3)
+
+
+def test_gain_and_lengthscale_together_match_the_evidence_once_converged():
+    bnn, data, curvature, pull = linear_problem(1.0)
+    bnn = bk.lift(bnn.net, Hierarchical(Matern(0.5, None, std=STD)), bnn.likelihood)
+    u, gain = GRID[::10], np.linspace(-2, 2, 41)
+    covariances = np.array([correlation((TAPS,), 0.5, each) for each in u])[:, None]
+    covariances = covariances * (STD * np.exp(gain)[:, None, None]) ** 2
+    means = np.linalg.solve(curvature + np.linalg.inv(covariances), pull[None, None])
+    log_p = ((pull * means).sum((2, 3)) - (u[:, None] / 1.5) ** 2 - (gain / 0.5) ** 2) / 2
+    log_p -= FILTERS * np.linalg.slogdet(np.eye(TAPS) + covariances @ curvature)[1] / 2
+    p = np.exp(log_p - log_p.max())
+    options = {"sampler": "isokinetic", "until": "converged", "chains": 32, **QUIET}
+    samples = bk.sgmcmc(bnn, data, schedule=Cyclical(24, 100, burn_in=4), **options)
+    assert samples.settings["stopped"] == "converged"
+    for name, grid, marginal in [(U, u, p.sum(1)), ("0.weight.log_gain", gain, p.sum(0))]:
+        assert_follows(samples.weights[name], np.log(marginal), most_error=0.4, grid=grid)
 
 
 def test_mean_field_reaches_its_optimum():
