@@ -16,12 +16,13 @@ aten = torch.ops.aten
 
 _LARGE = 2**15  # elements. Smaller tensors stay in the cache and in the allocator.
 _RELUS = (aten.relu.default, aten.relu_.default)
-_POOLS = {
+_RELU_BACKWARD = aten.threshold_backward.default
+_POOLS: dict[Any, Any] = {
     aten.max_pool2d_with_indices.default: aten.max_pool2d_with_indices_backward.default,
     aten.max_pool3d_with_indices.default: aten.max_pool3d_with_indices_backward.default,
 }
 # Each can write over its first operand, and those that commute over either.
-_IN_PLACE = {
+_IN_PLACE: dict[Any, Any] = {
     aten.relu.default: aten.relu_.default,
     aten.tanh.default: aten.tanh_.default,
     aten.sigmoid.default: aten.sigmoid_.default,
@@ -29,7 +30,7 @@ _IN_PLACE = {
     aten.mul.Tensor: aten.mul_.Tensor,
 }
 _COMMUTING = (aten.add.Tensor, aten.mul.Tensor)
-_WITH_GRAD_INPUT = {
+_WITH_GRAD_INPUT: dict[Any, Any] = {
     aten.threshold_backward.default: aten.threshold_backward.grad_input,
     aten.tanh_backward.default: aten.tanh_backward.grad_input,
     aten.sigmoid_backward.default: aten.sigmoid_backward.grad_input,
@@ -51,7 +52,7 @@ def pool_before_relu(graph: fx.Graph, overwritten: set[fx.Node]) -> None:
         pool = next((users[kind] for kind in _POOLS if kind in users), None)
         if pool is None or len(_readers(relu)) != 3:
             continue
-        unpool, mask = users.get(_POOLS[pool.target]), users.get(aten.threshold_backward.default)
+        unpool, mask = users.get(_POOLS[pool.target]), users.get(_RELU_BACKWARD)
         pooled = next((user for user in pool.users if user.args[1] == 0), None)
         if not (unpool and mask and pooled) or [*unpool.users] != [mask] or pooled in overwritten:
             continue
@@ -66,7 +67,7 @@ def pool_before_relu(graph: fx.Graph, overwritten: set[fx.Node]) -> None:
         _rename_owner(graph, pooled, active)
         pooled.meta["owner"] = pooled
         with graph.inserting_before(unpool):
-            masked = graph.call_function(mask.target, (unpool.args[0], active, 0))
+            masked = graph.call_function(_RELU_BACKWARD, (unpool.args[0], active, 0))
         pool.update_arg(0, source)
         unpool.args = (masked, source, *unpool.args[2:])
         mask.replace_all_uses_with(unpool)
