@@ -201,14 +201,21 @@ def _optional_entries(outcome: Outcome) -> dict[str, Any]:
 
 def _outcome(record: dict[str, Any]) -> Outcome:
     metrics = {name: float(value) for name, value in record["metrics"].items()}
-    numbers = float(record["r_hat"]), float(record["seconds"])
     scales = {
         name: {key: float(value) for key, value in quantiles.items()}
         for name, quantiles in record.get("scales", {}).items()
     }
-    rows = _held_out(record["held_out"]) if "held_out" in record else None
-    rest = list(record["warnings"]), rows, record.get("stopped"), scales
-    return Outcome(record["verdict"], record["reason"], metrics, *numbers, *rest)
+    return Outcome(
+        verdict=record["verdict"],
+        reason=record["reason"],
+        metrics=metrics,
+        r_hat=float(record["r_hat"]),
+        seconds=float(record["seconds"]),
+        warnings=list(record["warnings"]),
+        held_out=_held_out(record["held_out"]) if "held_out" in record else None,
+        stopped=record.get("stopped"),
+        scales=scales,
+    )
 
 
 def _held_out(entry: dict[str, Any]) -> HeldOut:
