@@ -19,7 +19,6 @@ from bnnkit.model.bnn import BNN, check_bnn
 from bnnkit.torch_internals import convert_tensors, version_of
 
 _RANK = 10
-_FACTOR_PRIOR = priors.Gaussian()
 _FACTOR_PRIORS = (priors.Gaussian, priors.Laplace, priors.StudentT)
 
 
@@ -153,7 +152,7 @@ def rank1(
     bnn: BNN,
     *,
     components: int = 4,
-    prior: priors.Prior = _FACTOR_PRIOR,
+    prior: priors.Prior = priors.Gaussian(),
     objective: Objective = "average",
 ) -> Guide:
     """A mixture of nets that share point-estimated weights W, and differ by Gaussian factors.

@@ -25,7 +25,6 @@ from bnnkit.run.progress import progress_bar, start_at
 from bnnkit.runtime import choose_seed
 from bnnkit.storage.fingerprint import Fingerprints
 
-_DEFAULT_LIKELIHOOD = Categorical()
 _MIXED_RELEASES = (
     "Some cells in {} were fitted by another release of bnnkit, whose methods may differ. "
     "For an even comparison, pass a new out= folder."
@@ -42,7 +41,7 @@ def sweep(
     repeats: int = 3,
     folds: int | None = None,
     method: Method = sgmcmc,
-    likelihood: Likelihood = _DEFAULT_LIKELIHOOD,
+    likelihood: Likelihood = Categorical(),
     ood: Any = None,
     baseline: bool | Mapping[str, Any] | None = True,
     seed: int = 0,

@@ -28,6 +28,9 @@ class _Unstated(int):
     """A default that can be told from the same number, given on purpose."""
 
 
+LAST = _Unstated(-1)
+
+
 @dataclass(frozen=True, repr=False)
 class Classification(BuiltIn):
     task = "classification"
@@ -111,7 +114,7 @@ class Categorical(Classification):
         >>> bnn = bk.lift(net_with_softmax, likelihood=bk.likelihoods.Categorical("probs"))
     """
 
-    class_dim: int = field(default=_Unstated(-1), kw_only=True)
+    class_dim: int = field(default=LAST, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -28,15 +28,13 @@ from bnnkit.torch_internals import (
 
 Rules = Mapping[Any, Prior | None]
 
-_DEFAULT_PRIOR = priors.Gaussian()
-_DEFAULT_LIKELIHOOD = likelihoods.Categorical()
 _START_OF_LOG_SCALES = 0.2
 
 
 def lift(
     net: nn.Module,
-    prior: Prior | Rules = _DEFAULT_PRIOR,
-    likelihood: Likelihood = _DEFAULT_LIKELIHOOD,
+    prior: Prior | Rules = priors.Gaussian(),
+    likelihood: Likelihood = likelihoods.Categorical(),
 ) -> BNN:
     """Turn any net into a Bayesian one. The net itself is copied and left untouched.
 
