@@ -6,7 +6,8 @@ exclude_docs: |
   *
   !/assets/**
   !/*.md
-  !/docs/*
+  !/docs/*.md
+  !/docs/*.png
   !/benchmarks/README.md
   !/notebooks/*
   !/priors/*.md
@@ -17,9 +18,16 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+hooks: [docs/hooks.py]
 plugins:
   - search
   - same-dir
+  - mkdocs-jupyter:
+      include: ["*.ipynb"]
+      ignore: ["*.md", "*.py"]
+      include_source: true
+      no_prompt: true
+      cache: false
   - mkdocstrings:
       handlers:
         python:
@@ -36,6 +44,8 @@ plugins:
               - "!^_"
               # These serve other parts of bnnkit, and are no promise to users.
               - "!^(cholesky|correlation|for_tensor|restore|spread|width|with_cycles)$"
+              - "!^(coupled_dim|given|is_unscaled|latent_correlation|names|options|predictive|site_centre)$"
+              - "!^(targets|to_record|unexplained|weight_of_each_class|weighted_targets|without_empty_rows)$"
 markdown_extensions:
   - admonition
   - toc: {toc_depth: 4}
@@ -75,6 +85,16 @@ nav:
   - Examples:
       - Notebooks:
           - notebooks/README.md
+          - notebooks/1-first-bnn.ipynb
+          - notebooks/2-reading-a-report.ipynb
+          - notebooks/3-which-prior.ipynb
+          - notebooks/4-wine.ipynb
+          - notebooks/5-swag.ipynb
+          - notebooks/6-calibration.ipynb
+          - notebooks/7-rank1.ipynb
+          - notebooks/8-in-pyro.ipynb
+          - notebooks/9-penguins.ipynb
+          - notebooks/10-bayesian-optimisation.ipynb
       - Studies of priors:
           - priors/README.md
           - priors/weights.md
