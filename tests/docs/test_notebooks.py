@@ -1,5 +1,6 @@
 """Each notebook runs at a small size, and is stored with the outputs of a whole, quiet run."""
 
+import re
 from pathlib import Path
 
 import nbclient
@@ -37,7 +38,10 @@ def test_it_runs(path, tmp_path, monkeypatch):
 def test_it_is_stored_with_its_outputs(path):
     cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
-    assert [out for cell in cells for out in cell.outputs if out.get("name") == "stderr"] == []
+    outputs = [out for cell in cells for out in cell.outputs]
+    assert [out for out in outputs if out.get("name") == "stderr"] == []
+    texts = [out.get("text") or out.get("data", {}).get("text/plain", "") for out in outputs]
+    assert [text for text in texts if re.search(r"/(home|root|tmp|Users|work)/", text)] == []
 
 
 def test_importing_prints_nothing_in_a_notebook_without_widgets():
