@@ -30,6 +30,8 @@ def public():
 
 def examples():
     for found in pkgutil.walk_packages(bk.__path__, "bnnkit."):
+        if found.name == "bnnkit.posterior.inference_data":  # It needs ArviZ 0.x.
+            continue
         module = importlib.import_module(found.name)
         yield from (test for test in doctest.DocTestFinder().find(module) if test.examples)
 
