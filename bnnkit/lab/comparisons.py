@@ -16,7 +16,7 @@ import pandas as pd
 
 from bnnkit.lab.job import Outcome
 from bnnkit.lab.noise import Fits, Noise, effective_count, paired
-from bnnkit.lab.tables import Design, by_repeat
+from bnnkit.lab.tables import Design, apart_from, by_repeat
 
 FALSE_CLAIM_RATE = 0.05  # for each family
 
@@ -208,9 +208,11 @@ def tabulate_comparisons(
         )
         for test in tests
     ]
-    labels = ["prior", *(["reference"] if with_reference else []), *design.axes]
-    columns = ["difference", "low", "high", "decided", "low_given_train", "high_given_train"]
-    return pd.DataFrame(rows, columns=[*labels, *columns, "converged", "cells", "note"])
+    priors = ["prior", "reference"] if with_reference else ["prior"]
+    results = ["difference", "low", "high", "decided", "low_given_train", "high_given_train"]
+    results += ["converged", "cells", "note"]
+    settings = apart_from([*priors, *results], list(design.axes))
+    return pd.DataFrame(rows, columns=[*priors, *settings, *results])
 
 
 def _point(design: Design, labels: list[Any]) -> dict[str, Any]:

@@ -24,9 +24,10 @@ Axes = dict[str, dict[Any, Any]]  # {setting: {label: value}}
 
 BASELINE = "SGD"  # in the table's column of priors
 MOST_CELLS = 10_000
+_SCORES = ("error", "nll", "brier", "ece", "classwise_ece", "rmse", "coverage", "crps", "ood_auroc")
 _COLUMNS = (
-    *("prior", "repeat", "error", "accuracy", "nll", "brier", "ece", "classwise_ece", "rmse"),
-    *("coverage", "crps", "ood_auroc", "r_hat", "verdict", "seconds", "reason"),
+    *(*_SCORES, *(f"{score}_se" for score in _SCORES), "accuracy"),
+    *("prior", "repeat", "r_hat", "verdict", "seconds", "reason"),
     *("finished", "not_converged", "not_assessed", "diverged"),
 )
 _NOT_SETTINGS = {

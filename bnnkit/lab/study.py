@@ -34,6 +34,9 @@ _MOST_DRAWN, _MOST_LISTED = 60, 300  # differences on the page
 class Study:
     """What `sweep` found. A notebook shows it as a page.
 
+    In `differences`, `cooling` and `scales`, a setting that is named like one of their own columns
+    gets a prefix, as in "grid_scale".
+
     Examples:
         >>> print(study)  # which prior wins, and whether cooling helps
         >>> study.table.groupby("prior")["nll"].min()

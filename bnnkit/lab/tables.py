@@ -84,7 +84,17 @@ def tabulate_scales(table: pd.DataFrame, outcomes: list[Outcome], design: Design
         for cell, outcome in zip(labels, outcomes, strict=True)
         for name, quantiles in outcome.scales.items()
     ]
-    return pd.DataFrame(rows, columns=[*design.labels, "scale", "median", "low", "high"])
+    results = ["scale", "median", "low", "high"]
+    return pd.DataFrame(rows, columns=[*apart_from(results, design.labels), *results])
+
+
+def apart_from(results: list[str], settings: list[str]) -> list[str]:
+    """The columns of `settings`. One that is named like a result gets "grid_" in front."""
+
+    def free(name: str) -> str:
+        return free(f"grid_{name}") if name in results or name in settings else name
+
+    return [free(name) if name in results else name for name in settings]
 
 
 def by_repeat(values: pd.Series, outcomes: list[Outcome], design: Design) -> np.ndarray:

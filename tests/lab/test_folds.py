@@ -155,6 +155,24 @@ def test_a_stored_fold_serves_only_the_same_rows(tmp_path, ran):
     assert len(ran) == 9
 
 
+def test_a_setting_named_like_a_result_keeps_its_own_column():
+    def method(bnn, train, seed, **settings):
+        samples = chains(bnn, train, seed + int(10 * sum(settings.values())))
+        samples.weights["head.weight.log_gain"] = torch.zeros(3, 2)
+        return samples
+
+    rules = {"head.weight": bk.priors.Auto(), "*": None}
+    grid = {"scale": [2], "low": [3], "grid_low": [4], "reference": [5], "temperature": [0.5, 1]}
+    study = sweep(priors={"a": rules, "b": rules}, method=method, grid=grid)
+    for table in (study.table, study.summary, study.differences, study.cooling, study.scales):
+        assert table.columns.is_unique
+        assert set(table["grid_low"]) == {4}
+    pair, scale = study.differences.iloc[0], study.scales.iloc[0]
+    assert pair[["scale", "grid_grid_low", "grid_reference"]].tolist() == [2, 3, 5]
+    assert (pair["reference"], pair["low"] <= 0) == ("a", True)
+    assert scale[["grid_scale", "scale", "low"]].tolist() == [2, "head.weight.gain", 1]
+
+
 def test_scalar_scales_and_the_reason_for_stopping_are_kept(tmp_path):
     def method(bnn, train, seed):
         samples = chains(bnn, train, seed)

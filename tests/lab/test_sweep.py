@@ -221,6 +221,7 @@ def test_the_callers_state_neither_matters_nor_changes():
         ({"grid": {"temperature": [1, 1.0]}}, "read the same"),
         ({"grid": {"temperature": [lambda x: x, lambda x: -x]}}, "name them"),
         ({"grid": {"prior": [1]}}, "column of the table"),
+        ({"grid": {"nll_se": [1]}}, "column of the table"),
         ({"grid": {"temperature": range(1, 6000)}}, "11,998 cells"),
         ({"priors": [bk.priors.Gaussian()]}, "must map labels"),
         ({"priors": {}}, "is empty"),
