@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from bnnkit.diagnostics.assess import recorded_fault
 from bnnkit.errors import warn
 from bnnkit.posterior import loo_conditions as conditions
 from bnnkit.posterior.arviz_bridge import import_arviz, to_arviz, to_dataset
@@ -29,11 +30,13 @@ def loo(posterior: Posterior, data: Any) -> Any:
     64 bytes of free memory for each draw and row.
 
     It warns, and sets the result's `warning`, of a high Pareto k, under 200 effective draws, a
-    variational fit, augmentation, BatchNorm, weights, and data that it cannot confirm.
+    fault in the sampler's records, a variational fit, augmentation, BatchNorm, weights, and data
+    that it cannot confirm.
 
     Args:
         posterior: Draws at a temperature of 1, at least 25 of them.
-        data: The training data, in any order.
+        data: The training data. `arviz.compare` pairs the rows by place, so give every fit the
+            same order.
 
     Raises:
         ValueError: For other rows, a tempered fit, or a method that does not sample the posterior.
@@ -60,6 +63,9 @@ def loo(posterior: Posterior, data: Any) -> Any:
             reff=effective / count,
         )
     doubts = [conditions.why_approximate(samples), conditions.why_unconfirmed(samples)]
+    # Chains that share a bias still agree, so neither the effective draws nor k would show it.
+    if fault := recorded_fault(samples):
+        doubts.append(f"The run has not converged, and bk.diagnose gives the next step. {fault}")
     if found.has_weights:
         doubts.append(
             "The targets have weights. A row counts as that many copies, all left out together, "

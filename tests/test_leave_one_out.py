@@ -123,6 +123,16 @@ def test_what_is_not_the_posterior_is_refused_or_doubted():
         bk.loo(bnn, data)
 
 
+def test_chains_that_agree_on_a_bias_are_doubted():
+    bnn, data, _ = regression()
+    schedule = bk.schedules.Constant(2400, draws=100)
+    samples = bk.sgmcmc(bnn, data, schedule=schedule, lr=0.1, mass=1.0, momentum=0.0, **QUIET)
+    with pytest.warns(UserWarning, match="has not converged.*step size is too large") as caught:
+        result = bk.loo(samples, data)
+    assert str(caught[0].message).count("\n- ") == 1  # No other check sees it.
+    assert result.warning
+
+
 def test_few_draws_and_influential_rows_are_named(fitted):
     samples, (x, y), _ = fitted
 

@@ -78,7 +78,21 @@ def assess(
         return Diagnostics([Finding(Status.UNKNOWN, posterior.single_fit)])
     if not isinstance(posterior, Samples):
         raise TypeError(f"{type(posterior).__name__} has no chains, so it must set single_fit.")
-    global_values = _globals(posterior, data)
+    scalars = _globals(posterior, data) | _lengthscales(posterior)
+    return _assess_chains(posterior, scalars, prediction, with_ess)
+
+
+def recorded_fault(samples: Samples) -> str | None:
+    """The first reason for "not converged" that the sampler's records show without any data."""
+    if not all(name in samples.stats for name in GLOBALS):
+        return None
+    found = _assess_chains(samples, _globals(samples, None), None, with_ess=False)
+    return next((each.text for each in found.findings if each.status == Status.FAILED), None)
+
+
+def _assess_chains(
+    posterior: Samples, scalars: dict[str, Tensor], prediction: Prediction | None, with_ess: bool
+) -> Diagnostics:
     readings = {
         kind: posterior.stats[f"{kind}_temperature"]
         for kind in TOLERANCES
@@ -86,10 +100,9 @@ def assess(
     }
     records = {f"{kind}_temperature": values for kind, values in readings.items()}
     records |= {name: posterior.stats[name] for name in RECORDS if name in posterior.stats}
-    failure = _non_finite(global_values | records)
+    failure = _non_finite(scalars | records)
     if failure is not None:
         return failure
-    scalars = global_values | _lengthscales(posterior)
     mixing = measure_mixing(probe_quantities(posterior, prediction, scalars), with_ess)
     temperatures = _temperatures(posterior, readings)
     further = [

@@ -167,23 +167,20 @@ class _Probe(NamedTuple):
 
 def probe_quantities(
     samples: Samples,
-    prediction: Prediction,
+    prediction: Prediction | None,
     global_values: Mapping[str, Tensor],
     *,
     with_noise: bool = True,
 ) -> Quantities:
-    """The globals [chains, draws], then outputs on evenly spread rows of the prediction.
+    """The globals [chains, draws], then outputs on evenly spread rows of any prediction.
 
     A cyclical run gives the last draw of each cycle, since draws of one cycle are near-copies.
     """
-    rows = np.linspace(0, len(prediction) - 1, min(len(prediction), MOST_ROWS)).round().astype(int)
-    precision = torch.finfo(torch.promote_types(prediction.draws.dtype, torch.float32))
+    dtype = samples.bnn.dtype if prediction is None else prediction.draws.dtype
+    precision = torch.finfo(torch.promote_types(dtype, torch.float32))
     probes = [_Probe(name, v.flatten(), v.abs().max()) for name, v in global_values.items()]
-    quantities, most = samples.bnn.likelihood.quantities, MOST_PROBES // len(rows)
-    for position, row in enumerate(rows):
-        probes += _probes(quantities(prediction, row), (row,), position, most)
-        if with_noise and position == 0:
-            probes += _probes(quantities(prediction, None), (), position, most)
+    if prediction is not None:
+        probes += _output_probes(samples, prediction, with_noise)
     values = torch.stack([probe.values.cpu().double() for probe in probes], dim=-1)
     by_cycle = values.reshape(samples.chains, -1, samples.draws_per_cycle, len(probes))
     return Quantities(
@@ -191,6 +188,15 @@ def probe_quantities(
         values=by_cycle[:, :, -1].numpy(),
         resolution=precision.eps * np.array([float(probe.magnitude) for probe in probes]),
     )
+
+
+def _output_probes(samples: Samples, prediction: Prediction, with_noise: bool) -> Iterator[_Probe]:
+    rows = np.linspace(0, len(prediction) - 1, min(len(prediction), MOST_ROWS)).round().astype(int)
+    quantities, most = samples.bnn.likelihood.quantities, MOST_PROBES // len(rows)
+    for position, row in enumerate(rows):
+        yield from _probes(quantities(prediction, row), (row,), position, most)
+        if with_noise and position == 0:
+            yield from _probes(quantities(prediction, None), (), position, most)
 
 
 def _probes(
