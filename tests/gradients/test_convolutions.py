@@ -1,16 +1,21 @@
 """Winograd's convolutions against torch's in float64, and rewritten traces against the loop."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import max_pool2d
+from torch.overrides import TorchFunctionMode
 
 import bnnkit as bk
+from bnnkit.gradients.joint import JointGradient
 from bnnkit.gradients.native import winograd
 from bnnkit.gradients.traced import rewrites
 from bnnkit.gradients.traced.replay import Trace
+from bnnkit.run.context import start_run
 from tests.architectures import ARCHITECTURES, example
 from tests.gradients.test_paths import gradients, way_that_equals_the_loop
 
@@ -77,6 +82,58 @@ def test_winograd_gives_way_to_float64_a_short_run_and_a_missing_compiler(as_if_
     assert all(way.startswith("traced") and "Winograd" not in way for way in ways)
 
 
+class Gated(nn.Module):
+    """The gate is shut at the start, so the check against the loop sees nothing behind it."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.gate = wide(), nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        h = self.net[:3](x).clone()
+        h[:, :8].mul_(1 + self.gate.relu())
+        return self.net[3:](h)
+
+
+def test_winograd_keeps_a_write_through_a_view(as_if_large):
+    data, fits = (torch.randn(14, 2, 12, 11), torch.arange(14) % 3), []
+    bnn = bk.lift(Gated())
+    for compile in (True, False):
+        with start_run(bnn, data, seed=0, compile=compile) as run:
+            position, batch = run.fresh_weights(1), next(run.batches.epoch(1))
+            joint, out = JointGradient(run, position), torch.zeros_like(position)
+            for gate in (-1.0, 1.0):
+                run.layout.views(position)["gate"].fill_(gate)
+                joint.add_to(out.zero_(), batch, 1.0)
+            assert ("Winograd" in joint.likelihood.describe()) == compile
+            fits.append(out)
+    torch.testing.assert_close(*fits, rtol=1e-3, atol=1e-4)
+
+
+class RoundedProducts(TorchFunctionMode):
+    """What a processor with AMX does under `set_float32_matmul_precision("medium")`."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ == "matmul" and args[0].dtype == torch.float32:
+            args = [each.bfloat16().float() for each in args]
+        return func(*args, **(kwargs or {}))
+
+
+def test_winograd_stays_exact_where_torch_may_round_its_products(request):
+    matmul = torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "bf16"
+    shapes = (4, 16, 8, 8), (16, 16, 3, 3)
+    exact = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    (x, weight), y = (tensor.detach().float() for tensor in exact), torch.conv2d(*exact)
+    dy = torch.randn_like(y)
+    with RoundedProducts():
+        found = winograd.gradients(dy.float(), x, weight, 0, [True, True, False])[:2]
+        found += (winograd.convolve(x, weight, None, 0),)
+    for ours, theirs in zip(found, (*torch.autograd.grad(y, exact, dy), y), strict=True):
+        assert (ours - theirs).norm() < 2e-5 * theirs.norm()
+
+
 class Pooled(nn.Module):
     def __init__(self, middle):
         super().__init__()
@@ -139,3 +196,15 @@ def test_relu_and_its_gradient_see_only_the_pooled_values(as_if_large, relu):
     torch.testing.assert_close(found, function(weight, x))
     shapes = {event.name: event.input_shapes[:1] for event in profile.events()}
     assert shapes["aten::relu_"] == shapes["aten::threshold_backward"] == [[5, 3, 2, 2]]
+
+
+def test_pooling_keeps_its_layout_where_relu_changes_it(as_if_large):
+    def function(image, x):
+        image = image.detach().requires_grad_()
+        value = (max_pool2d(image.expand(5, -1, -1, -1).relu(), 2).mT * x).sum()
+        return [value.detach(), *torch.autograd.grad(value, image)]
+
+    image = torch.randn(1, 3, 6, 6).contiguous(memory_format=torch.channels_last)
+    x = torch.randn(5, 3, 3, 3)
+    replay = Trace(function, [image], [x], 100).bind([image])
+    torch.testing.assert_close(replay(x), function(image, x))

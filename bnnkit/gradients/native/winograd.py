@@ -34,7 +34,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Te
     x, bias = x.contiguous(memory_format=_LAST), None if bias is None else bias.contiguous()
     size = (len(x), len(weight), *(side + 2 * padding - 2 for side in x.shape[2:]))
     y = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=_LAST)
-    filters = _filter_transform() @ weight.permute(2, 3, 1, 0).reshape(9, -1)
+    filters = _product(_filter_transform(), weight.permute(2, 3, 1, 0).reshape(9, -1))
     _library().convolve(_shape(x, weight, padding), *_pointers(x, filters, bias, y))
     return y
 
@@ -45,14 +45,14 @@ def gradients(
     """For x, the weight and the bias, as `convolution_backward` gives them."""
     dy, x = dy.contiguous(memory_format=_LAST), x.contiguous(memory_format=_LAST)
     outputs, inputs = weight.shape[:2]
-    filters = _filter_transform() @ weight.permute(2, 3, 0, 1).reshape(9, -1)
+    filters = _product(_filter_transform(), weight.permute(2, 3, 0, 1).reshape(9, -1))
     dx = torch.zeros_like(x) if wanted[0] else None
     d_weight = torch.zeros_like(filters) if wanted[1] else None
     d_bias = x.new_zeros(outputs) if wanted[2] else None
     pointers = _pointers(dy, x, filters, dx, d_weight, d_bias)
     _library().add_gradients(_shape(x, weight, padding), *pointers)
     if d_weight is not None:
-        d_weight = (_filter_transform().T @ d_weight).view(3, 3, inputs, outputs)
+        d_weight = _product(_filter_transform().T, d_weight).view(3, 3, inputs, outputs)
         d_weight = d_weight.permute(3, 2, 0, 1).contiguous(memory_format=_LAST)
     return dx, d_weight, d_bias
 
@@ -98,6 +98,14 @@ def _filter_transform() -> Tensor:
     rows = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]
     g = torch.tensor(rows, dtype=torch.float32, device="cpu")
     return torch.kron(g, g) / 24**2
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`set_float32_matmul_precision` lets torch round the factors, which the transforms magnify."""
+    mkldnn: Any = torch.backends.mkldnn
+    if mkldnn.matmul.fp32_precision in ("none", "ieee"):
+        return a @ b
+    return (a.double() @ b.double()).float()
 
 
 def _shape(x: Tensor, weight: Tensor, padding: int) -> Any:

@@ -49,6 +49,9 @@ class Trace:
         self._held = [n for n in self._once if any(user not in self._once for user in n.users)]
         self._held = [n for n in self._held if "geometry" in n.meta]
         self._graph = self._remainder(recording.graph, recording.arguments)
+        _merge_views(self._graph)
+        self._graph.eliminate_dead_code()
+        _call_directly(self._graph)
         self._forward = _as_function(self._graph)
 
     def rewritten(self, rewrite: Callable[[fx.Graph], None]) -> "Trace":
@@ -98,9 +101,6 @@ class Trace:
 
 
 def _as_function(graph: fx.Graph) -> Replay:
-    _merge_views(graph)
-    graph.eliminate_dead_code()
-    _call_directly(graph)
     code = graph.python_code("self")
     scope = dict(code.globals)
     exec(code.src, scope)  # as GraphModule does, which also keeps each source for ever
@@ -141,7 +141,10 @@ def _merge_views(graph: fx.Graph) -> None:
 
 
 def _call_directly(graph: fx.Graph) -> None:
-    """Torch's own Python functions are dispatched about twice as fast as `torch.ops`."""
+    """Torch's own Python functions are dispatched about twice as fast as `torch.ops`.
+
+    Dead code must not be removed after this: fx takes every method for pure, even `mul_`.
+    """
     for node in graph.nodes:
         if node.op != "call_function" or node.target is operator.getitem:
             continue

@@ -48,6 +48,8 @@ def pool_before_relu(graph: fx.Graph, overwritten: set[fx.Node]) -> None:
                 continue
         elif not overwritten.isdisjoint([owner, source.meta["owner"]]):
             continue
+        if source.meta["geometry"].strides != relu.meta["geometry"].strides:
+            continue  # The pool's layout follows its input's, and later views rely on it.
         users = {user.target: user for user in _readers(relu)}
         pool = next((users[kind] for kind in _POOLS if kind in users), None)
         if pool is None or len(_readers(relu)) != 3:
