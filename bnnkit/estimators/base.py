@@ -104,23 +104,19 @@ class TableEstimator(BaseEstimator):
 
     def diagnose(self, X: Any, y: Any) -> Any:
         """The `Report` on the fit, with scores on these rows, which are best held out."""
-        from bnnkit.report import diagnose  # here, since it loads ArviZ and matplotlib
-
         frame, target, _ = self._usable_rows(X, y, None)
         check_is_fitted(self)
         x = self.encoder_.transform(frame)
-        return diagnose(self.posterior_, (x, self._scored_targets(target)))
+        return self._diagnose((x, self._scored_targets(target)))
 
     @property
     def report_(self) -> Any:
         """The `Report` on the fit, made on first use. Its scores are those of training rows."""
-        from bnnkit.report import diagnose
-
         check_is_fitted(self)
         if self._report_data is None:
             raise AttributeError("A file holds no rows to make report_ from. Use diagnose(X, y).")
         if self._report is None:
-            self._report = diagnose(self.posterior_, self._report_data)
+            self._report = self._diagnose(self._report_data)
         return self._report
 
     def save(self, path: PathLike) -> None:
@@ -181,6 +177,17 @@ class TableEstimator(BaseEstimator):
             self.feature_names_in_ = np.array(encoder.names, dtype=object)
         self._in_float64 = _in_float64(posterior)
         self._report = self._report_data = None
+
+    def _diagnose(self, data: tuple[Any, Any]) -> Any:
+        """The next step is worded as a fit, since an estimator's user has no `bnn` to sample."""
+        from bnnkit.report import diagnose  # here, since it loads ArviZ and matplotlib
+
+        report = diagnose(self.posterior_, data)
+        if report.next_step:
+            uncut = "" if self.max_time is None else ", max_time=None"
+            call = f"model.set_params(options=report.next_step{uncut}).fit(X, y)"
+            report._contents["next_call"] = call
+        return report
 
     def _inputs(self, table: Any) -> np.ndarray:
         check_is_fitted(self)

@@ -91,3 +91,15 @@ def test_a_fit_resumes_with_no_seed_and_without_its_pilots(rows, tmp_path):
     assert not (tmp_path / "run.pilot0").exists()
     with pytest.raises(ValueError, match="of another run"):
         model.fit(rows[0][:, :1], rows[1])
+
+
+def test_the_printed_next_step_runs_on_the_estimator(rows):
+    x, y = (values.numpy() for values in rows)
+    options = {"chains": 2, "schedule": bk.schedules.Cyclical(4, 3)}
+    model = bk.BNNRegressor(options=options, max_time=1e4, random_state=0).fit(x, y)
+    for report in (model.report_, model.diagnose(x, y)):
+        (call,) = (line.strip() for line in str(report).splitlines() if line.startswith("    "))
+        assert call.startswith("model.")
+    exec(call, {"model": model, "report": report, "X": x, "y": y})
+    assert model.posterior_.schedule == report.next_step["schedule"]
+    assert (model.posterior_.chains, model.max_time) == (2, None)
