@@ -17,6 +17,7 @@ def name(page):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Runs this short earn warnings of our own.
+@pytest.mark.filterwarnings("ignore:The inplace keyword in DataFrame.sort_values")  # az.compare's
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name)
 def test_the_examples_run(page, scene):
     """A comment above a block says that it is a regression, or what it needs that tests lack."""
