@@ -45,7 +45,7 @@ def main():
     x, probe = torch.rand(ROWS, 1) * 4 - 2, torch.linspace(-3, 3, 25)[:, None]
     data, held_out = ((t, (1.5 * t).sin() + NOISE * torch.randn_like(t)) for t in (x, probe))
     net = bk.nets.fcnn(1, 1, width=5, depth=2, activation="tanh")
-    bnn = bk.lift(net, likelihood=bk.likelihoods.Gaussian(NOISE))
+    bnn = bk.lift(net, bk.priors.Gaussian(), bk.likelihoods.Gaussian(NOISE))
 
     methods = ["NUTS", *options.methods]
     figure, grid = common.panels(2, -(-len(methods) // 2), width=3.2, sharey=True)
@@ -76,8 +76,10 @@ def main():
         bk.plots.bands(prediction, probe, data=data, ax=ax).set_title(method)
         ax.get_legend().set_visible(method == "NUTS")
     parts = [
-        f"A 1-5-1 tanh net with the default prior, on {ROWS} rows of a sine in [-2, 2] with known "
-        f"noise. NUTS runs {CHAINS} chains of {options.draws} draws, SG-MCMC {options.cycles:,} "
+        f"A 1-5-1 tanh net on {ROWS} rows of a sine in [-2, 2] with known noise. The prior is the "
+        "fixed `Gaussian()`, because only some methods infer the scales of `Auto()`, and the "
+        "others would then aim at a different posterior.",
+        f"NUTS runs {CHAINS} chains of {options.draws} draws, SG-MCMC {options.cycles:,} "
         "cycles, and the other methods their defaults. On 25 points in [-3, 3], *shift* is the "
         "distance of the function's mean from that of NUTS, in posterior sds, and *sd ratio* is "
         "its sd over that of NUTS. ESS is the median over those points, and times include all "
