@@ -127,3 +127,15 @@ def test_no_chain_is_thrown_out_of_a_precise_fit(seed):
     samples = bk.sgmcmc(bnn, (x, y), schedule=schedule, seed=seed, progress=False)
     # The data's own noise and the posterior each spread the log by 1 / sqrt(2 rows).
     assert (samples.weights["log_noise"].exp() / noise).log().abs().max() < 5 / rows**0.5
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_chain_thrown_into_heavy_tails_goes_back(seed):
+    torch.manual_seed(0)
+    x = torch.cat([torch.rand(20, 1) * 1.2 - 2, torch.rand(20, 1) * 1.2 + 0.8])
+    y = torch.sin(2 * x) + 0.15 * torch.randn_like(x)
+    net = bk.nets.fcnn(1, 1, width=20, depth=2, activation="tanh")
+    bnn = bk.lift(net, bk.priors.StudentT(df=3), bk.likelihoods.Gaussian(0.15))
+    samples = bk.sgmcmc(bnn, (x, y), seed=seed, progress=False)
+    # Thrown chains give an sd of 30 or more beyond the data, and the posterior has about 0.8.
+    assert samples.predict(torch.linspace(-3.5, 3.5, 50)[:, None]).std.max() < 5

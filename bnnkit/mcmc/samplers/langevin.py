@@ -14,11 +14,13 @@ from bnnkit.mcmc.integrator import Integrator
 from bnnkit.mcmc.metropolis import Metropolis
 from bnnkit.mcmc.samplers.base import Block, Plan, Sampler
 from bnnkit.mcmc.target import Target, in_groups
+from bnnkit.schedules import Cyclical
 
 _WINDOWS = (5, 5, 10, 10, 20, 20, 40, 40, 80, 80, 160, 160)  # short while the chains fall fastest
 _COOLING = 2.0  # Each window of the warm-up may run this many times as hot as the next.
 _RUNAWAY = 1e3  # kinetic energy, as a multiple of all the energy that a chain started with
 _RUNAWAY_WHEN_SETTLED = 20.0  # the same, of the kinetic and the thermal energy at a cycle's end
+_THROW = 3.0  # a fall of the log-likelihood, as a multiple of the thermal energy
 _FINAL_OBSERVATIONS = 4
 _NOISE_DIRECTIONS = 4
 
@@ -60,6 +62,10 @@ class Langevin(Sampler):
             math.inf if plan.lr is None else math.sqrt(plan.lr / run.num_rows),
             position.new_empty(0),
         )
+        is_exact = run.batches.per_epoch == 1 and run.batches.augment is None
+        self._watches_fit = is_exact and plan.lr is None and isinstance(plan.schedule, Cyclical)
+        self._fall: Tensor | float = 0.0  # of the log-likelihood, within the last block
+        self._thermal = (run.layout.size + 50) * max(1.0, plan.temperature)
 
     def start(self) -> None:
         target, per_epoch = self.target, self.target.run.batches.per_epoch
@@ -94,7 +100,10 @@ class Langevin(Sampler):
         sizes = [state.step_size * math.sqrt(step.lr_factor) for step in block.steps]
         if state.metropolis is not None and first.noisy and not block.windows:
             return state.metropolis.advance(sizes, decay, first.burning_in and plan.lr is None)
-        return state.integrator.advance(sizes, plan.temperature * first.noisy, decay, refresh)
+        values = state.integrator.advance(sizes, plan.temperature * first.noisy, decay, refresh)
+        is_watched = self._watches_fit and not block.windows
+        self._fall = values[0] - values.amin(0) if is_watched else 0.0
+        return values
 
     def adapt(self, block: Block) -> None:
         state, plan, last = self.state, self.plan, block.steps[-1]
@@ -105,9 +114,8 @@ class Langevin(Sampler):
             state.metropolis.take_rate()
         if last.ends_cycle and plan.lr is None and not block.windows:
             # Past the warm-up a tuned chain is near equilibrium, so less heat is a runaway.
-            thermal = (self.target.run.layout.size + 50) * max(1.0, plan.temperature)
             kinetic = state.integrator.kinetic_energy()
-            state.energy_limit = _RUNAWAY_WHEN_SETTLED * (kinetic + thermal)
+            state.energy_limit = _RUNAWAY_WHEN_SETTLED * (kinetic + self._thermal)
 
     def _tune(self, decay: float, slack: float) -> None:
         state, plan = self.state, self.plan
@@ -128,8 +136,12 @@ class Langevin(Sampler):
             self.state.integrator.kick(self.target.gradient(batch)[1])
 
     def is_stable(self) -> Tensor:
-        """With bounded gradients, as under tanh and a Laplace prior, a runaway stays finite."""
-        return self.state.integrator.kinetic_energy() < self.state.energy_limit
+        """With bounded gradients, as under tanh and a Laplace prior, a runaway stays finite.
+
+        Under heavy tails it even cools again within a block, far out, and only its fall shows it.
+        """
+        is_cool = self.state.integrator.kinetic_energy() < self.state.energy_limit
+        return is_cool & (self._fall < _THROW * self._thermal)
 
     def shorten_step(self, for_good: bool) -> bool:
         if self.plan.lr is not None:
