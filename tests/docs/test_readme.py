@@ -5,7 +5,7 @@ import re
 from functools import partial
 from pathlib import Path
 
-from sklearn.linear_model import BayesianRidge
+from sklearn.metrics import accuracy_score, log_loss
 
 import bnnkit as bk
 from bnnkit.cli import main
@@ -31,20 +31,13 @@ def test_the_net_and_the_plain_command_converge_on_the_digits(tmp_path, monkeypa
     assert "<h1>Converged</h1>" in (tmp_path / "report.html").read_text()
 
 
-def test_the_table_converges_and_predicts_as_well_as_a_linear_model(capsys):
-    """These data are close to linear, so that is the score to match."""
+def test_the_table_converges_and_predicts_the_wines(capsys):
     names = {"bk": bk}
     exec(TABLE, names)
     assert capsys.readouterr().out.startswith("Verdict: converged")
-
-    x, y = names["frame"].to_numpy(), names["target"].to_numpy()
-    x, rows = (x - x.mean(0)) / x.std(0), len(names["low"])
-    linear = BayesianRidge().fit(x[:-rows], y[:-rows]).predict(x[-rows:])
-    ours, y = names["model"].predict(names["frame"][-rows:]), y[-rows:]
-    excess = (ours - y) ** 2 - (linear - y) ** 2
-    assert excess.mean() < 2 * excess.std() / rows**0.5
-    coverage = ((names["low"] <= y) & (y <= names["high"])).mean()
-    assert abs(coverage - 0.9) < 3 * (0.9 * 0.1 / rows) ** 0.5
+    labels, probabilities = names["new_labels"], names["probabilities"]
+    assert accuracy_score(labels, probabilities.argmax(1)) >= 0.9
+    assert log_loss(labels, probabilities) <= 0.2
 
 
 def test_the_results_are_those_of_the_manual():
