@@ -62,7 +62,8 @@ def restore_model(net: nn.Module, tensors: dict[str, Tensor], record: dict[str, 
     own = unnest("net", tensors)
     for name, shape in record.get("sparse", {}).items():
         parts = tensors[f"sparse_indices/{name}"], tensors[f"sparse_values/{name}"]
-        own[name] = torch.sparse_coo_tensor(*parts, shape, check_invariants=True).coalesce()
+        with torch.sparse.check_sparse_tensor_invariants():  # torch 2.11 warns at the argument.
+            own[name] = torch.sparse_coo_tensor(*parts, shape).coalesce()
     module = _holding(plain, own, record["layers"])
     if given is not None:
         _check_same_model(given, record)

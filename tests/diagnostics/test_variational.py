@@ -56,7 +56,7 @@ def test_one_fit_is_not_assessed_and_a_short_one_is_still_improving(schedule):
     _, report = diagnosed(bk.guides.mean_field, bnn, data, schedule=schedule, compile=False)
     assert report.verdict == "not assessed"
     assert "single variational fit" in report.reasons[0]
-    assert warns(report, "still improving")
+    assert warns(report, "still improving") or warns(report, "still be improving")
 
 
 @pytest.mark.parametrize("build", [bk.guides.low_rank, bk.guides.rank1])

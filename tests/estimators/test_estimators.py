@@ -171,7 +171,7 @@ def test_rows_with_no_target_are_left_out_and_counted(table, caplog):
     y[:3] = None, np.nan, pd.NA
     model = bk.BNNClassifier(net=nn.Linear, options=TINY).fit(table[["area"]], y)
     assert model.classes_.tolist() == ["Ash", "Birch", "Cedar"]
-    assert "target: 3 rows" in caplog.text
+    assert "target is missing: 3 rows" in caplog.text
     assert model.score(table, y) == np.mean(model.predict(table[3:]) == table["town"][3:])
 
 

@@ -191,7 +191,7 @@ def test_relu_and_its_gradient_see_only_the_pooled_values(as_if_large, relu):
 
     weight, x = torch.randn(3, 2, 3, 3), torch.randn(5, 2, 6, 6)
     replay = Trace(function, [weight], [x], 100).bind([weight])
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
         found = replay(x)
     torch.testing.assert_close(found, function(weight, x))
     shapes = {event.name: event.input_shapes[:1] for event in profile.events()}
