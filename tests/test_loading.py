@@ -9,6 +9,7 @@ import torch
 
 import bnnkit as bk
 from bnnkit.files import FORMAT_VERSION, read_stored
+from bnnkit.storage.identity import differences
 from tests.fixtures.write import RESUMABLE, build, checkpointed, resumable, summary
 
 FOLDERS = [Path(__file__).parent / f"fixtures/version_{v + 1}" for v in range(FORMAT_VERSION)]
@@ -41,6 +42,13 @@ class TestStoredFiles:
         torch.testing.assert_close({name: w[:, :2] for name, w in longer.items()}, earlier)
         with pytest.raises(ValueError, match="is a checkpoint"):
             bk.load(path, build())
+
+
+def test_a_checkpoint_survives_the_way_another_torch_prints_a_norm_layer():
+    old = {"layer/1": "LayerNorm((4,), eps=1e-05, elementwise_affine=True)"}
+    new = {"layer/1": "LayerNorm((4,), eps=1e-05, elementwise_affine=True, bias=True)"}
+    assert differences(old, new) == differences(new, old) == []
+    assert differences(old, {"layer/1": new["layer/1"].replace("1e-05", "0.1")})
 
 
 @pytest.mark.filterwarnings("ignore:Only the 3 stored draws")

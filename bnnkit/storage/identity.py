@@ -68,7 +68,8 @@ def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str
     found = [
         f"{_phrase(key)} is {stored.get(key, 'absent')} there and {given.get(key, 'absent')} here"
         for key in {**stored, **given}
-        if key not in ("outputs", "code", "software") and stored.get(key) != given.get(key)
+        if key not in ("outputs", "code", "software")
+        and _in_any_torch(stored.get(key)) != _in_any_torch(given.get(key))
     ]
     if found:
         return found
@@ -104,6 +105,13 @@ def agree(stored: Tensor, given: Tensor) -> bool:
     stored, given = stored.double(), given.double()
     bound = _ROUNDING * stored.norm() + 1e-6
     return stored.shape == given.shape and bool((stored - given).norm() <= bound)
+
+
+def _in_any_torch(entry: Any) -> Any:
+    """Only newer versions print a norm layer's `bias`, and the tensors' own entries show it."""
+    if isinstance(entry, str) and re.match(r"\w*Norm\w*\(", entry):
+        return re.sub(r", bias=(True|False)", "", entry)
+    return entry
 
 
 def _code(bnn: BNN, augment: Any, blank: tuple[Tensor, ...]) -> Identity:
