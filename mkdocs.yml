@@ -98,10 +98,8 @@ nav:
       - Studies of priors:
           - priors/README.md
           - priors/weights.md
-          - priors/fcnn.md
-          - priors/cnn.md
-          - priors/uci.md
-          - priors/resnet20.md
+          - priors/tails.md
+          - priors/filters.md
       - Studies of methods:
           - guides/README.md
           - guides/methods.md

@@ -37,7 +37,7 @@ PAPER = protocol.PAPER | {
 
 
 def main():
-    options = common.parse(__doc__, __file__, SMALL, PAPER)
+    options = common.parse(__doc__, __file__, SMALL, PAPER, is_trial=True)
     net = bk.nets.cnn(channels=options.channels, depth=options.depth, activation=options.activation)
     priors = {label: protocol.prior(label, net, options) for label in options.priors}
     title = f"A CNN of {options.depth} layers, {options.channels} wide, with {options.activation}"

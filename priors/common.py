@@ -12,8 +12,11 @@ import bnnkit as bk
 TITLES = {"mnist": "MNIST", "fashion_mnist": "Fashion-MNIST", "cifar10": "CIFAR-10"}
 
 
-def parse(doc, script, small, paper=None):
-    """Each key of the two sizes is also an option. A run that changes one writes under `--out`."""
+def parse(doc, script, small, paper=None, is_trial=False):
+    """Each key of the two sizes is also an option. A run that changes one writes under `--out`.
+
+    So does the small size if it `is_trial`: too short to converge, and so to support a finding.
+    """
     here, name = Path(script).resolve().parent, Path(script).stem
     parser = argparse.ArgumentParser(
         description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -47,7 +50,7 @@ def parse(doc, script, small, paper=None):
     options.command = " ".join([f"python {here.name}/{name}.py", *words])
     options.size = "the published protocol" if options.paper else usual
     options.size += ", with changes" * bool(changed)
-    is_main = not changed and options.out is None
+    is_main = not changed and options.out is None and (options.paper or not is_trial)
     options.out = options.out or here / "runs"
     options.out.mkdir(parents=True, exist_ok=True)
     stem = "-".join([name, *(Path(word).name.lstrip("-") for word in words)])

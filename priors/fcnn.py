@@ -45,7 +45,7 @@ def fitted(net, name, train, options):
 
 
 def main():
-    options = common.parse(__doc__, __file__, SMALL, PAPER)
+    options = common.parse(__doc__, __file__, SMALL, PAPER, is_trial=True)
     net = bk.nets.fcnn(depth=options.depth, activation=options.activation)
 
     def priors_for(name, train):

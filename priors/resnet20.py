@@ -71,7 +71,7 @@ def mean_field(options):
 
 
 def main():
-    options = common.parse(__doc__, __file__, SMALL, PAPER)
+    options = common.parse(__doc__, __file__, SMALL, PAPER, is_trial=True)
     ood = svhn(options.svhn)[: options.test_rows] if options.svhn else None
     everything, test, title = common.load("cifar10")
     train, test = (

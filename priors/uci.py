@@ -64,7 +64,7 @@ def draw(cells, metric, ax):
 
 
 def main():
-    options = common.parse(__doc__, __file__, SMALL, PAPER)
+    options = common.parse(__doc__, __file__, SMALL, PAPER, is_trial=True)
     figure, grid = common.panels(2, len(options.data))
     parts = [
         f"A dense net of {options.depth} layers, {options.width} wide, with {options.activation}. "

@@ -1,5 +1,6 @@
 """The scripts in priors/ and guides/, at a tiny size on generated data."""
 
+import re
 import runpy
 import sys
 import warnings
@@ -52,7 +53,7 @@ def run(monkeypatch, tmp_path):
         return page.read_text(encoding="utf-8")
 
     yield page_of
-    for module in ("common", "protocol", "shared"):
+    for module in ("common", "curves", "protocol", "shared"):
         sys.modules.pop(module, None)
 
 
@@ -80,6 +81,19 @@ def test_cnn_under_the_published_protocol(run):
     assert "the published protocol, with changes" in page
     assert "the first 67% of each without noise" in page
     assert "| Matern | 1.0 | 0." in page
+
+
+def test_tails_gives_each_difference_with_its_interval(run):
+    options = "--workers 1 --data mnist --rows 20 --cold-rows 20 --temperatures 0.5 1 --width 2"
+    page = run("priors/tails", options + " --steps 2")
+    for label in ("Laplace − Gaussian", "horseshoe − Gaussian, inferred", "Student-t"):
+        assert re.search(rf"\| {label} \| \**[+−]\d\.\d+ \[", page)
+
+
+def test_filters_gives_the_inferred_lengthscale(run):
+    page = run("priors/filters", "--workers 1 --nets 9 --rows 20 --channels 1 --steps 2")
+    assert "## Signals, filters of 9 taps" in page
+    assert re.search(r"95% interval: [\d.]+ \[[\d.]+, [\d.]+\] on 20 rows", page)
 
 
 def test_uci(run):
