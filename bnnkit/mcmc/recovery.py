@@ -89,7 +89,7 @@ class Recovery:
     def _watched(self, block: Block) -> Tensor:
         values = self._sampler.advance(block)
         self.state.watch.look_at(values, self._target.position)
-        self.require(self._sampler.is_stable(), "its energy has grown without bound")
+        self.require(self._sampler.is_stable(), "its energy has grown suddenly")
         if self._largest_fall is not None and len(values) >= 2 * _ENDS:
             # Noise that the net predicts can soak up a throw too, and has no site to show it.
             first, last = (part.median(0).values for part in (values[:_ENDS], values[-_ENDS:]))

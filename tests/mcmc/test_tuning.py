@@ -1,6 +1,7 @@
 """The sampler with no settings, on problems that it was not told about."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import bnnkit as bk
 from bnnkit.mcmc.adaptation import tuning
 from bnnkit.mcmc.integrator import Integrator
+from bnnkit.mcmc.linear.integrator import WhitenedIntegrator
 from bnnkit.schedules import Cyclical
 from tests.architectures import example
 from tests.oracles import assert_gaussian, coefficients, linear_regression
@@ -139,3 +141,23 @@ def test_a_chain_thrown_into_heavy_tails_goes_back(seed):
     samples = bk.sgmcmc(bnn, (x, y), seed=seed, progress=False)
     # Thrown chains give an sd of 30 or more beyond the data, and the posterior has about 0.8.
     assert samples.predict(torch.linspace(-3.5, 3.5, 50)[:, None]).std.max() < 5
+
+
+def test_a_fall_early_in_a_block_of_a_linear_net_is_not_forgotten(monkeypatch):
+    """Such a net takes a block in parts, with an update of the scales between them."""
+    advance, calls = WhitenedIntegrator.advance, itertools.count()
+
+    def falling_once(*args):
+        values = advance(*args)
+        if next(calls) == 30:
+            values[-1] -= 1e4
+        return values
+
+    torch.manual_seed(0)
+    x = torch.randn(50, 3)
+    y = x[:, :1] + 0.3 * torch.randn(50, 1)
+    bnn = bk.lift(nn.Linear(3, 1), bk.priors.Auto(), bk.likelihoods.Gaussian(0.3))
+    options = QUIET | {"schedule": Cyclical(4, 400, burn_in=1)}
+    assert bk.sgmcmc(bnn, (x, y), **options).settings["retries"] == 0
+    monkeypatch.setattr(WhitenedIntegrator, "advance", falling_once)
+    assert bk.sgmcmc(bnn, (x, y), **options).settings["retries"] == 1

@@ -64,7 +64,7 @@ class Langevin(Sampler):
         )
         is_exact = run.batches.per_epoch == 1 and run.batches.augment is None
         self._watches_fit = is_exact and plan.lr is None and isinstance(plan.schedule, Cyclical)
-        self._fall: Tensor | float = 0.0  # of the log-likelihood, within the last block
+        self._kept_fit: Tensor | bool = True  # in every call of `advance` since the last retry
         self._thermal = (run.layout.size + 50) * max(1.0, plan.temperature)
 
     def start(self) -> None:
@@ -101,8 +101,8 @@ class Langevin(Sampler):
         if state.metropolis is not None and first.noisy and not block.windows:
             return state.metropolis.advance(sizes, decay, first.burning_in and plan.lr is None)
         values = state.integrator.advance(sizes, plan.temperature * first.noisy, decay, refresh)
-        is_watched = self._watches_fit and not block.windows
-        self._fall = values[0] - values.amin(0) if is_watched else 0.0
+        if self._watches_fit and not block.windows:
+            self._kept_fit &= values[0] - values.amin(0) < _THROW * self._thermal
         return values
 
     def adapt(self, block: Block) -> None:
@@ -141,11 +141,12 @@ class Langevin(Sampler):
         Under heavy tails it even cools again within a block, far out, and only its fall shows it.
         """
         is_cool = self.state.integrator.kinetic_energy() < self.state.energy_limit
-        return is_cool & (self._fall < _THROW * self._thermal)
+        return is_cool & self._kept_fit
 
     def shorten_step(self, for_good: bool) -> bool:
         if self.plan.lr is not None:
             return False
+        self._kept_fit = True
         self.state.step_size /= 2  # otherwise until the next tuning
         self.state.integrator.redraw(self.plan.temperature)
         if for_good:
