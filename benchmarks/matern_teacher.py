@@ -22,7 +22,7 @@ PRIORS = {"Gaussian": bk.priors.Gaussian(), "Matern": bk.priors.Matern(NU, lengt
 SAMPLING = {
     "sampler": "isokinetic",
     "chains": 12,
-    "schedule": bk.schedules.Cyclical(24, 100, burn_in=4),
+    "schedule": bk.schedules.Cyclical(24, 300, burn_in=4),
 }
 
 

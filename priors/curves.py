@@ -12,7 +12,8 @@ import bnnkit as bk
 METHOD = (
     'Each cell is one call of `bk.sgmcmc` with four isokinetic chains and `until="converged"`. '
     "Its verdict is that of `bk.diagnose` on the test rows. A difference is in nats of test NLL, "
-    "so a negative one favours the prior of its row, and a bold one is decided. Its interval "
+    "so a negative one favours its first term. It is bold if both cells converged and its "
+    "interval leaves out 0, and its point is hollow if a cell did not converge. The interval "
     "allows for the choice of test rows, training rows and seeds. The intervals of all pairs of "
     "priors at one size hold jointly with a chance of 95%."
 )
@@ -33,7 +34,7 @@ def split(name, rows, test_rows, prepare):
 
 
 def sample(bnn, train, *, seed, steps, max_time, temperature=1.0):
-    """Cold chains rarely meet, so they get a quarter of the time."""
+    """Cold cells get a quarter of the time, which keeps the study short."""
     return bk.sgmcmc(
         bnn,
         train,
@@ -60,7 +61,7 @@ def sweep(net, data, priors, options, name, temperatures=(1.0,)):
 
 def interval(row):
     text = f"{row['difference']:+.3f} [{row['low']:+.3f}, {row['high']:+.3f}]".replace("-", "−")
-    return f"**{text}**" if row["decided"] else text
+    return f"**{text}**" if row["decided"] and row["converged"] == row["cells"] else text
 
 
 def differences(studies):
@@ -92,8 +93,10 @@ def draw(ax, found, x, title, reference, priors):
     for place, (prior, own) in enumerate(groups):
         errors = own["difference"] - own["low"], own["high"] - own["difference"]
         at = own[x] * 1.05 ** (place - (len(groups) - 1) / 2)
-        style = {"color": f"C{list(priors).index(prior)}", "ms": 4, "lw": 1}
+        style = {"color": f"C{list(priors).index(prior)}", "ms": 5, "lw": 1}
         ax.errorbar(at, own["difference"], errors, fmt="o-", label=prior, **style)
+        failed = own["converged"] < own["cells"]
+        ax.plot(at[failed], own["difference"][failed], "o", mfc="white", zorder=3, **style)
     ax.axhline(0, color="black", lw=0.8)
     ax.set(xscale="log", title=title, ylabel=f"test NLL − that of {reference}")
     ax.set_xlabel("training rows" if x == "rows" else x)

@@ -32,8 +32,19 @@ SPARSE = {"Gaussian, inferred": PRIORS["Gaussian, inferred"], "horseshoe": bk.pr
 TEMPERED = ["Gaussian", "Student-t", "Gaussian, inferred"]
 PAIRS = [
     *((label, "Gaussian") for label in ("Laplace", "Student-t", "Gaussian, inferred")),
+    ("Gaussian, inferred", "Student-t"),
     *((label, "Gaussian, inferred") for label in list(PRIORS)[4:]),
 ]
+
+
+def gains(studies):
+    found = pd.concat(study.scales.assign(rows=rows) for rows, study in studies.items())
+    found = found[(found["prior"] == "Gaussian, inferred") & found["scale"].str.contains("weight")]
+    each = (
+        f"{' and '.join(f'{gain:.1f}' for gain in own['median'])} on {rows:,} rows"
+        for rows, own in found.groupby("rows")
+    )
+    return f"The Gaussian's median gains on He's scale, layer by layer: {'; '.join(each)}."
 
 
 def cooling_table(study):
@@ -69,9 +80,11 @@ def main():
         cold = sweep(options.cold_rows, tempered, "cold", options.temperatures)
         sparse = {options.cold_rows: sweep(options.cold_rows, SPARSE, "horseshoe")}
         title = common.TITLES[name]
-        parts += [f"## {title}", curves.table(studies, PAIRS)]
+        parts += [f"## {title}", curves.table(studies, PAIRS), gains(studies)]
         parts += ["The horseshoe:", curves.table(sparse, [("horseshoe", "Gaussian, inferred")])]
-        parts += [f"Tempering, on {options.cold_rows:,} rows:", cooling_table(cold)]
+        limits = f"{options.max_time / 4:g} s for a cold cell and {options.max_time:g} s at T = 1"
+        parts += [f"Tempering, on {options.cold_rows:,} rows, with at most {limits}:"]
+        parts += [cooling_table(cold)]
         curves.draw_curve(left, studies, title, "Gaussian", PRIORS)
         curves.draw(right, cold.cooling, "temperature", f"{title}, tempered", "T = 1", PRIORS)
     curves.add_legend(figure)

@@ -88,6 +88,7 @@ def test_tails_gives_each_difference_with_its_interval(run):
     page = run("priors/tails", options + " --steps 2")
     for label in ("Laplace − Gaussian", "horseshoe − Gaussian, inferred", "Student-t"):
         assert re.search(rf"\| {label} \| \**[+−]\d\.\d+ \[", page)
+    assert re.search(r"layer by layer: [\d.]+ and [\d.]+ on 20 rows", page)
 
 
 def test_filters_gives_the_inferred_lengthscale(run):
