@@ -20,6 +20,7 @@ from bnnkit.gradients.declining import (
     unless_unsupported,
 )
 from bnnkit.gradients.native.build import noting_build_errors
+from bnnkit.gradients.native.pooling import use_pooling
 from bnnkit.gradients.native.winograd import use_winograd
 from bnnkit.gradients.objective import FlatObjective, Objective, leaves_of
 from bnnkit.gradients.paths import Chains, Loop, Path, Target, Task, Traced, is_sum_over_rows, split
@@ -38,6 +39,7 @@ _FREE_OPERATIONS = 200  # recorded in a blink
 _OPERATIONS_PER_GRADIENT = 2  # one more may be recorded for each half gradient in the run
 _MOST_OPERATIONS = 12_000
 _SECONDS_TO_BUILD = 1.0
+_KERNELS = {"Winograd": use_winograd, "C++ pooling": use_pooling}
 _TINY_CONVOLUTIONS = 5e-4  # seconds for a chain: below this, vmap's grouped convolutions win
 
 
@@ -194,7 +196,7 @@ class Gradient:
             self._check(path, leaves, expected)
             return replace(path, workers=self._run.workers) if is_shared else path
 
-        def by_winograd() -> Traced:
+        def with_kernels() -> Traced:
             if not (self._on_cpu and self._objective.channels_last):
                 raise DeclinedError("it takes images on the CPU, with the channels last")
             if cost.suits_threads and not is_shared and self._run.threads > 1:
@@ -202,10 +204,12 @@ class Gradient:
             if 0 < self._gradients * pieces * cost.work < _SECONDS_TO_BUILD:
                 raise DeclinedError("the run is short")
             with noting_build_errors(self._run.slow_path):
-                twins = {trace: trace.rewritten(use_winograd) for trace in dict.fromkeys(traces)}
-            return replace(checked([twins[trace] for trace in traces]), is_winograd=True)
+                twins = {trace: trace.rewritten(_KERNELS) for trace in dict.fromkeys(traces)}
+            if not any(twin.kernels for twin in twins.values()):
+                raise DeclinedError("no convolution or pooling suits the C++ kernels")
+            return checked([twins[trace] for trace in traces])
 
-        return first_path(by_winograd, partial(checked, traces))
+        return first_path(with_kernels, partial(checked, traces))
 
     def _workers(self, trace: Trace, count: int) -> int:
         """How many are worth waking for `count` replays."""

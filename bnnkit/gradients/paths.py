@@ -86,7 +86,6 @@ class Traced:
     with_rows: int = 0  # how many of the leaves are split into pieces
     channels_last: bool = False
     workers: Executor | None = None
-    is_winograd: bool = False
 
     def add_to(self, target: Target, leaves: Sequence[Tensor], alpha: float) -> Tensor:
         if len(self.tasks) == 1 and isinstance(self.tasks[0].chains, slice):
@@ -113,7 +112,7 @@ class Traced:
             "traced": True,
             "chain by chain": isinstance(self.tasks[0].chains, int) and self.tasks[-1].chains != 0,
             "channels last": self.channels_last,
-            "Winograd": self.is_winograd,
+            **dict.fromkeys(self.tasks[0].trace.kernels, True),
             f"{self.pieces} pieces": self.pieces > 1,
             "on worker threads": self.workers is not None,
         }

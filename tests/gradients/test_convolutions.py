@@ -13,19 +13,12 @@ from torch.overrides import TorchFunctionMode
 import bnnkit as bk
 from bnnkit.gradients.joint import JointGradient
 from bnnkit.gradients.native import winograd
-from bnnkit.gradients.traced import rewrites
 from bnnkit.gradients.traced.replay import Trace
 from bnnkit.run.context import start_run
 from tests.architectures import ARCHITECTURES, example
 from tests.gradients.test_paths import gradients, way_that_equals_the_loop
 
 CHANNELS, SIDES = st.sampled_from([16, 32, 48, 128]), st.integers(3, 13)
-
-
-@pytest.fixture
-def as_if_large(monkeypatch):
-    monkeypatch.setattr(rewrites, "_LARGE", 1)
-    monkeypatch.setattr("bnnkit.gradients.gradient._TINY_CONVOLUTIONS", 0)
 
 
 @settings(max_examples=30, deadline=None)

@@ -2,40 +2,40 @@
 
 import functools
 from collections.abc import Sequence
-from ctypes import c_int64, c_void_p
+from ctypes import c_int64
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from bnnkit.gradients.declining import DeclinedError
 from bnnkit.gradients.native.build import library
+from bnnkit.gradients.native.images import LAST, empty_image, has_our_strides, pointers
 
 aten = torch.ops.aten
 
-_LAST = torch.channels_last
 _WIDEST_VECTOR, _MOST_CHANNELS = 16, 256  # Beyond that the transformed filters outgrow the cache.
 _TILES_PER_CHANNEL = 1  # to repay transforming the filters
 _LEAST_FILLED = 0.5  # share of the tiles' pixels that lie in the image
 
 
-def use_winograd(graph: fx.Graph) -> None:
-    if not (nodes := [node for node in graph.nodes if _suits(node)]):
-        raise DeclinedError("no convolution suits Winograd's algorithm")
-    _library()
+def use_winograd(graph: fx.Graph) -> bool:
+    """Whether any convolution suits."""
+    nodes = [node for node in graph.nodes if _suits(node)]
     for node in nodes:
+        _library()
         if node.target is torch.convolution:
             node.target, node.args = convolve, (*node.args[:3], node.args[4][0])
         else:
             node.target, node.args = gradients, (*node.args[:3], node.args[5][0], node.args[10])
+    return bool(nodes)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
-    x, bias = x.contiguous(memory_format=_LAST), None if bias is None else bias.contiguous()
+    x, bias = x.contiguous(memory_format=LAST), None if bias is None else bias.contiguous()
     size = (len(x), len(weight), *(side + 2 * padding - 2 for side in x.shape[2:]))
-    y = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=_LAST)
+    y = empty_image(size, x.dtype)
     filters = _product(_filter_transform(), weight.permute(2, 3, 1, 0).reshape(9, -1))
-    _library().convolve(_shape(x, weight, padding), *_pointers(x, filters, bias, y))
+    _library().convolve(_shape(x, weight, padding), *pointers(x, filters, bias, y))
     return y
 
 
@@ -43,17 +43,17 @@ def gradients(
     dy: Tensor, x: Tensor, weight: Tensor, padding: int, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     """For x, the weight and the bias, as `convolution_backward` gives them."""
-    dy, x = dy.contiguous(memory_format=_LAST), x.contiguous(memory_format=_LAST)
+    dy, x = dy.contiguous(memory_format=LAST), x.contiguous(memory_format=LAST)
     outputs, inputs = weight.shape[:2]
     filters = _product(_filter_transform(), weight.permute(2, 3, 0, 1).reshape(9, -1))
     dx = torch.zeros_like(x) if wanted[0] else None
     d_weight = torch.zeros_like(filters) if wanted[1] else None
     d_bias = x.new_zeros(outputs) if wanted[2] else None
-    pointers = _pointers(dy, x, filters, dx, d_weight, d_bias)
-    _library().add_gradients(_shape(x, weight, padding), *pointers)
+    addresses = pointers(dy, x, filters, dx, d_weight, d_bias)
+    _library().add_gradients(_shape(x, weight, padding), *addresses)
     if d_weight is not None:
         d_weight = _product(_filter_transform().T, d_weight).view(3, 3, inputs, outputs)
-        d_weight = d_weight.permute(3, 2, 0, 1).contiguous(memory_format=_LAST)
+        d_weight = d_weight.permute(3, 2, 0, 1).contiguous(memory_format=LAST)
     return dx, d_weight, d_bias
 
 
@@ -76,15 +76,7 @@ def _suits(node: Any) -> bool:
     tiles = -(-height // 4) * -(-width // 4)
     is_filled = height * width >= _LEAST_FILLED * 16 * tiles
     repays = x.shape[0] * tiles >= _TILES_PER_CHANNEL * max(weight.shape[:2])
-    # Later views were recorded for the strides that torch gave.
-    return is_filled and repays and all(_has_our_strides(each.meta["geometry"]) for each in results)
-
-
-def _has_our_strides(geometry: Any) -> bool:
-    if len(geometry.shape) == 1:
-        return True
-    ours = torch.empty(geometry.shape, device="meta", memory_format=_LAST)
-    return (geometry.strides, geometry.offset) == (ours.stride(), 0)
+    return is_filled and repays and all(has_our_strides(each) for each in results)
 
 
 @functools.cache
@@ -110,7 +102,3 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 def _shape(x: Tensor, weight: Tensor, padding: int) -> Any:
     return (c_int64 * 6)(len(x), *x.shape[2:], weight.shape[1], weight.shape[0], padding)
-
-
-def _pointers(*tensors: Tensor | None) -> list[c_void_p]:
-    return [c_void_p(None if tensor is None else tensor.data_ptr()) for tensor in tensors]

@@ -3,7 +3,7 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ class Trace:
             function, [*buffers, *(tensor.clone() for tensor in inputs)], most_operations
         )
         self.cost, self.is_random = recording.cost, recording.is_random
+        self.kernels: tuple[str, ...] = ()  # those of ours that it calls
         self._buffers = recording.arguments[: len(buffers)]
         self._constants = {node: value.detach() for node, value in recording.constants.items()}
         if not recording.overwritten.isdisjoint([*recording.arguments, *self._constants]):
@@ -54,10 +55,10 @@ class Trace:
         _call_directly(self._graph)
         self._forward = _as_function(self._graph)
 
-    def rewritten(self, rewrite: Callable[[fx.Graph], None]) -> "Trace":
-        """A twin that runs what `rewrite` makes of the operations."""
+    def rewritten(self, rewrites: Mapping[str, Callable[[fx.Graph], bool]]) -> "Trace":
+        """A twin that runs what `rewrites` make of the operations. Each says if it changed any."""
         twin, graph = copy.copy(self), copy.deepcopy(self._graph)
-        rewrite(graph)
+        twin.kernels = tuple(name for name, rewrite in rewrites.items() if rewrite(graph))
         twin._graph, twin._forward = graph, _as_function(graph)
         return twin
 
