@@ -52,8 +52,9 @@ def dense(problem: Problem, effort: Effort, only: tuple[str, ...] = ()) -> Resul
 def convolutional(problem: Problem, effort: Effort) -> Results:
     if effort.quick:
         problem = replace(problem, chains=1)
-    # A few steps cannot average over sparse noise, so each of them draws its own.
-    options = {"refresh": 1}
+    # A few steps cannot average over sparse noise, so each of them draws its own. Nor would they
+    # repay the tracing that "auto" chooses in a run of a few hundred.
+    options = {"refresh": 1, "compile": True}
     contenders = {OURS: Contender("ours.time_slow_sgmcmc", problem, options)}
     if problem.name == "cnn" and _has_bf16():
         options = options | {"precision": "bf16"}

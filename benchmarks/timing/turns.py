@@ -1,5 +1,6 @@
 """Runs each contender in a process of its own, and lets them work one at a time, in turns."""
 
+import ctypes
 import gc
 import importlib
 import multiprocessing
@@ -83,6 +84,7 @@ def race(contenders: dict[str, Contender], effort: Effort) -> dict[str, Result]:
     context: Any = multiprocessing.get_context("spawn" if is_gpu else "fork")
     importlib.import_module("torch._dynamo")  # torch.func and torch.optim load it on first use
     gc.freeze()
+    ctypes.CDLL(None).malloc_trim(0)  # A fork would fill our freed pages without growing.
     pipes, processes, results = {}, [], {}
     try:
         for label, contender in contenders.items():
