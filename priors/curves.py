@@ -9,6 +9,7 @@ from torch.nn.functional import avg_pool2d
 
 import bnnkit as bk
 
+COLD_SHARE = 0.25  # of the time limit, for a cell below T = 1. It keeps the study short.
 METHOD = (
     'Each cell is one call of `bk.sgmcmc` with four isokinetic chains and `until="converged"`. '
     "Its verdict is that of `bk.diagnose` on the test rows. A difference is in nats of test NLL, "
@@ -34,7 +35,6 @@ def split(name, rows, test_rows, prepare):
 
 
 def sample(bnn, train, *, seed, steps, max_time, temperature=1.0):
-    """Cold cells get a quarter of the time, which keeps the study short."""
     return bk.sgmcmc(
         bnn,
         train,
@@ -42,7 +42,7 @@ def sample(bnn, train, *, seed, steps, max_time, temperature=1.0):
         schedule=bk.schedules.Cyclical(24, steps),
         temperature=temperature,
         until="converged",
-        max_time=max_time if temperature == 1 else max_time / 4,
+        max_time=max_time if temperature == 1 else COLD_SHARE * max_time,
         seed=seed,
         progress=False,
     )
@@ -67,6 +67,10 @@ def interval(row):
 def differences(studies):
     """`studies` maps a number of training rows to its study."""
     return pd.concat(study.differences.assign(rows=rows) for rows, study in studies.items())
+
+
+def scales(studies):
+    return pd.concat(study.scales.assign(rows=rows) for rows, study in studies.items())
 
 
 def table(studies, pairs):

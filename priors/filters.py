@@ -5,7 +5,6 @@ The nets and the data are small enough for the chains to converge on one core.
 
 import common
 import curves
-import pandas as pd
 import torch
 from torch import nn
 
@@ -49,7 +48,7 @@ def problem(name, channels):
 
 
 def lengthscales(studies):
-    found = pd.concat(study.scales.assign(rows=rows) for rows, study in studies.items())
+    found = curves.scales(studies)
     found = found[found["scale"].str.contains("lengthscale")]
     each = (
         f"{row.median:.2f} [{row.low:.2f}, {row.high:.2f}] on {row.rows:,} rows"

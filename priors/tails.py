@@ -38,7 +38,7 @@ PAIRS = [
 
 
 def gains(studies):
-    found = pd.concat(study.scales.assign(rows=rows) for rows, study in studies.items())
+    found = curves.scales(studies)
     found = found[(found["prior"] == "Gaussian, inferred") & found["scale"].str.contains("weight")]
     each = (
         f"{' and '.join(f'{gain:.1f}' for gain in own['median'])} on {rows:,} rows"
@@ -82,7 +82,8 @@ def main():
         title = common.TITLES[name]
         parts += [f"## {title}", curves.table(studies, PAIRS), gains(studies)]
         parts += ["The horseshoe:", curves.table(sparse, [("horseshoe", "Gaussian, inferred")])]
-        limits = f"{options.max_time / 4:g} s for a cold cell and {options.max_time:g} s at T = 1"
+        cold_time = curves.COLD_SHARE * options.max_time
+        limits = f"{cold_time:g} s for a cold cell and {options.max_time:g} s at T = 1"
         parts += [f"Tempering, on {options.cold_rows:,} rows, with at most {limits}:"]
         parts += [cooling_table(cold)]
         curves.draw_curve(left, studies, title, "Gaussian", PRIORS)

@@ -54,7 +54,7 @@ def convolutional(problem: Problem, effort: Effort) -> Results:
         problem = replace(problem, chains=1)
     # A few steps cannot average over sparse noise, so each of them draws its own. Nor would they
     # repay the tracing that "auto" chooses in a run of a few hundred.
-    options = {"refresh": 1, "compile": True}
+    options = _COMPILED | {"refresh": 1}
     contenders = {OURS: Contender("ours.time_slow_sgmcmc", problem, options)}
     if problem.name == "cnn" and _has_bf16():
         options = options | {"precision": "bf16"}

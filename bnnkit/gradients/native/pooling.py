@@ -19,8 +19,9 @@ _FEWEST_CHANNELS = 16  # to fill a vector
 def use_pooling(graph: fx.Graph) -> bool:
     """Whether any pooling suits."""
     nodes: list[Any] = [node for node in graph.nodes if _suits(node)]
+    if nodes:
+        _library()  # A build that fails must decline the path now, not in a replay.
     for node in nodes:
-        _library()
         dy, x, *_, places = node.args
         forward = places.args[0]
         forward.target, forward.args = pool, forward.args[:1]

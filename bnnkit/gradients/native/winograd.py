@@ -21,8 +21,9 @@ _LEAST_FILLED = 0.5  # share of the tiles' pixels that lie in the image
 def use_winograd(graph: fx.Graph) -> bool:
     """Whether any convolution suits."""
     nodes = [node for node in graph.nodes if _suits(node)]
+    if nodes:
+        _library()  # A build that fails must decline the path now, not in a replay.
     for node in nodes:
-        _library()
         if node.target is torch.convolution:
             node.target, node.args = convolve, (*node.args[:3], node.args[4][0])
         else:
