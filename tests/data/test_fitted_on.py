@@ -127,13 +127,16 @@ def test_images_in_bytes_and_in_fractions_are_told_apart(in_loader):
     scaled.predict(torch.randn(5, 1, 8, 8))
 
 
-def test_a_net_that_scales_its_own_inputs_gets_no_warning():
+def test_a_net_that_scales_its_own_inputs_gets_no_warning(recwarn):
     class Dividing(nn.Sequential):
         def forward(self, x):
             return super().forward(x / 255)
 
     for net in (Dividing(nn.Linear(4, 3)), nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))):
         trained(net, (255 * X, Y))
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match=UNSCALED):
+        trained(nn.Linear(4, 3), (255 * X, Y))
 
 
 @pytest.mark.parametrize("library", ["polars", "pyarrow"])

@@ -244,7 +244,9 @@ def briefly(likelihood, y, net=None, *weights):
 
 
 def test_an_end_of_the_range_is_allowed_where_it_has_a_density():
-    briefly(Custom(lambda f: td.Exponential(f.exp())), COUNTS)
+    assert (COUNTS == 0).any()
+    posterior = briefly(Custom(lambda f: td.Exponential(f.exp())), COUNTS)
+    assert posterior.predict(torch.ones(4, 3)).mean.isfinite().all()
 
 
 def test_a_parameter_that_custom_cannot_infer_gets_a_warning():
